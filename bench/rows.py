@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdg.cli.check import Answer, judge
+from fastdg._cases import Answer, judge
 
 Side = Callable[[], Any]  # one whole call on inputs made beforehand; returns its answer
 

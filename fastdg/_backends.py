@@ -1,5 +1,8 @@
 """Which back ends exist, which can run here, and which one a call gets."""
 
+import os
+import warnings
+from collections.abc import Container
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -18,9 +21,20 @@ SERVES: dict[str, tuple[str, ...]] = {
     "mix_gather": ("native", "torch"),
 }
 NATIVE_ON_CUDA = ("mix_gather",)
+CANNOT_LAUNCH = "Triton cannot launch a kernel"
 
 # The back end of each op's latest call, for a run's results.
 used: dict[str, str] = {}
+# What "auto" must not take, as (op, back end), and why. The trainer lists here the kernels that failed their trial.
+barred: dict[tuple[str, str], str] = {}
+
+
+def torch_only() -> bool:
+    """Whether FASTDG_BACKEND tells "auto" to take PyTorch's paths."""
+    value = os.environ.get("FASTDG_BACKEND") or "auto"
+    if value not in ("auto", "torch"):
+        raise ValueError(f"FASTDG_BACKEND must be 'torch' or 'auto', got {value!r}")
+    return value == "torch"
 
 
 @cache
@@ -50,6 +64,10 @@ def _why_not_triton(device: torch.device) -> str | None:
         return f"it takes CUDA tensors, or CPU tensors under TRITON_INTERPRET=1, not {device.type}"
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return "it needs an NVIDIA GPU of compute capability 8.0 or later"
+    try:  # Triton imports without a C compiler, and first needs one to launch.
+        import_module("fastdg.kernels.probe").launch_one(device)
+    except Exception as error:
+        return f"{CANNOT_LAUNCH} ({type(error).__name__}: {error})"
     return None
 
 
@@ -74,14 +92,39 @@ def check_name(op: str, backend: str) -> None:
         raise ValueError(f"backend must be 'auto' or one of {SERVES[op]} for {op}, got {backend!r}")
 
 
+@cache
+def _warn_once(reason: str) -> None:
+    advice = "Set FASTDG_BACKEND=torch to choose that without this warning"
+    warnings.warn(f"{reason}, so fastdg takes PyTorch's slower paths. {advice}.", RuntimeWarning, stacklevel=2)
+
+
+def fastest(op: str, device: torch.device, declined: Container[str] = ()) -> str:
+    """The back end that "auto" stands for."""
+    if torch_only():
+        return "torch"
+    for name in SERVES[op]:
+        # Only the caller knows when FAISS is worth its import, and Triton's interpreter is for tests.
+        if name == "faiss" or (name == "triton" and device.type != "cuda") or name in declined or (op, name) in barred:
+            continue
+        reason = why_not(name, device, op)
+        if reason is None:
+            return name
+        if reason.startswith(CANNOT_LAUNCH):
+            _warn_once(reason)
+    return "torch"
+
+
+def may_take_faiss(op: str, device: torch.device) -> bool:
+    """For a caller that finds FAISS worth its import."""
+    return not (torch_only() or (op, "faiss") in barred or why_not("faiss", device))
+
+
 def choose(op: str, backend: str, device: torch.device, declined: dict[str, str] | None = None) -> str:
     """The back end for one call. `declined` gives the reasons of those that cannot serve this call's arguments."""
     check_name(op, backend)
     declined = declined or {}
     if backend == "auto":
-        # The interpreter is for tests, and only the caller knows when FAISS is worth its import.
-        passed_over = {"faiss", *declined} | (set() if device.type == "cuda" else {"triton"})
-        backend = next(name for name in SERVES[op] if name not in passed_over and not why_not(name, device, op))
+        backend = fastest(op, device, declined)
     elif reason := declined.get(backend) or why_not(backend, device, op):
         raise RuntimeError(f"{op} cannot use backend={backend!r}: {reason}")
     used[op] = backend

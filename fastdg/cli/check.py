@@ -1,157 +1,17 @@
 """`fastdg check`: try every back end on this machine against the float64 reference."""
 
 import argparse
-import inspect
 import multiprocessing
 import platform
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
 from importlib import metadata
-from typing import Any, Literal
 
 import torch
-from torch import Tensor
 
-import fastdg
-from fastdg import _backends, reference
-
-VALUE_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 1e-3  # relative, by norm, in float32
-WIDTHS = (43, 300)  # narrow and wide features take different kernels, and no tile divides either
-
-Arguments = dict[str, Any]
-Answer = tuple[Tensor, Tensor | None]  # an op's value, and its gradient if it has one
-Verdict = tuple[Literal["ok", "unavailable", "FAILED"], str]
-
-
-@dataclass(frozen=True)
-class Case:
-    """An op, its oracle, and a maker of float32 CPU arguments of a given width. The first argument is the data."""
-
-    op: Callable[..., Tensor]
-    reference: Callable[..., Tensor]
-    sample: Callable[[int], Arguments]
-    differentiable: bool = True
-
-    def arguments(self, width: int, device: torch.device | str = "cpu", seed: int = 0) -> Arguments:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            return {k: v.to(device) if isinstance(v, Tensor) else v for k, v in self.sample(width).items()}
-
-    def answer(self, arguments: Arguments, backend: str = "auto") -> Answer:
-        options = {"backend": backend} if "backend" in inspect.signature(self.op).parameters else {}
-        return self._call(self.op, arguments | options)
-
-    def expected(self, arguments: Arguments) -> Answer:
-        on_cpu = {k: v.cpu() if isinstance(v, Tensor) else v for k, v in arguments.items()}
-        return self._call(self.reference, with_dtype(on_cpu, torch.float64))
-
-    def _call(self, function: Callable[..., Tensor], arguments: Arguments) -> Answer:
-        if not self.differentiable:
-            return function(**arguments), None
-        name = next(iter(arguments))
-        data = arguments[name].detach().requires_grad_()
-        value = function(**arguments | {name: data})
-        return value.detach(), torch.autograd.grad(value.sum(), data)[0]
-
-
-def _matched_rows(width: int) -> Arguments:
-    # What a row's entries share is faint, so the loss is far from zero and relative errors mean something.
-    features = torch.randn(37, 3, width) + 0.3 * torch.randn(37, 1, width)
-    return {"features": features, "mask": torch.rand(37, 3) > 0.1}
-
-
-def _labelled_rows(width: int) -> Arguments:
-    return _matched_rows(width) | {"labels": 10 * torch.randint(5, (37,))}
-
-
-def _samples(width: int) -> Arguments:
-    # Far from the origin, where a search that trusts |q|^2 - 2 q.c + |c|^2 picks wrong neighbours.
-    features = torch.randn(251, width) + 1000
-    return {"features": features, "labels": 10 * torch.randint(3, (251,)), "domains": torch.randint(3, (251,))}
-
-
-def _twins(width: int) -> Arguments:
-    # Two views of each object. The narrow width gets one group that is too large for an exact assignment.
-    count = 2100 if width < 100 else 60
-    objects = torch.randn(count, width)
-    features = torch.cat([objects, (objects + 0.1 * torch.randn(count, width) + 3)[torch.randperm(count)]])
-    return {"features": features, "labels": torch.zeros(2 * count).long(), "domains": torch.arange(2 * count) // count}
-
-
-def _batch(width: int) -> Arguments:
-    return {"features": torch.randn(101, width), "labels": 10 * torch.randint(5, (101,))}
-
-
-def _domains(width: int) -> Arguments:
-    # With 251 rows, the narrow width takes the covariance form and the wide one the Gram form.
-    domains = torch.randint(3, (251,))
-    features = torch.randn(251, width) * (1 + domains[:, None]) + 5
-    return {"features": features, "domains": domains, "num_domains": 3, "convention": "domainbed"}
-
-
-def _images(width: int) -> Arguments:
-    # The narrow width gives rows that are not aligned, and the wide one rows of several pieces.
-    first, second = torch.randint(11, (23,)), torch.randint(-1, 11, (23,))
-    channels = {"scale": torch.rand(3) + 1, "shift": torch.randn(3)}
-    return {"source": torch.randn(11, 3, 5, width), "first": first, "second": second, "lam": torch.rand(23)} | channels
-
-
-def _logits(width: int) -> Arguments:
-    return {"logits": torch.randn(101, width), "labels": torch.randint(width, (101,))} | _three_domains(101)
-
-
-def _losses(width: int) -> Arguments:
-    return {"losses": torch.rand(width + 24)} | _three_domains(width + 24)
-
-
-def _three_domains(count: int) -> Arguments:
-    return {"domains": torch.randint(3, (count,)), "num_domains": 3}
-
-
-CASES = {
-    "match_infonce": Case(fastdg.match_infonce, reference.match_infonce, _labelled_rows),
-    "infonce": Case(fastdg.infonce, reference.infonce, _batch),
-    "coral": Case(fastdg.coral, reference.coral, _domains),
-    "match_distance": Case(fastdg.match_distance, reference.match_distance, _matched_rows),
-    "irm_penalty": Case(fastdg.irm_penalty, reference.irm_penalty, _logits),
-    "vrex_penalty": Case(fastdg.vrex_penalty, reference.vrex_penalty, _losses),
-    "match_nearest": Case(fastdg.match_nearest, reference.match_nearest, _samples, differentiable=False),
-    "match_balanced": Case(fastdg.match_balanced, reference.match_balanced, _twins, differentiable=False),
-    "mix_gather": Case(fastdg.mix_gather, reference.mix_gather, _images),
-}
-
-
-def backends_of(name: str) -> tuple[str, ...]:
-    """An op with no choice of back end is plain PyTorch."""
-    return tuple(_backends.SERVES.get(name, ("torch",)))
-
-
-def with_dtype(arguments: Arguments, dtype: torch.dtype) -> Arguments:
-    name = next(iter(arguments))
-    return arguments | {name: arguments[name].to(dtype)}
-
-
-def relative_error(actual: Tensor, expected: Tensor) -> float:
-    actual, expected = actual.cpu().double(), expected.cpu().double()
-    return float((actual - expected).norm() / expected.norm())
-
-
-def judge(
-    actual: Answer, expected: Answer, value_limit: float = VALUE_TOLERANCE, gradient_limit: float = GRADIENT_TOLERANCE
-) -> Verdict:
-    (value, gradient), (true_value, true_gradient) = actual, expected
-    if value.shape != true_value.shape:
-        return "FAILED", f"shape {list(value.shape)}, not {list(true_value.shape)}"
-    if gradient is None or true_gradient is None:
-        wrong = int((value.cpu() != true_value.cpu()).sum())
-        return ("FAILED", f"{wrong} of {value.numel()} entries differ") if wrong else ("ok", "equal")
-    value_error, gradient_error = relative_error(value, true_value), relative_error(gradient, true_gradient)
-    errors = f"value error {value_error:.0e}, gradient error {gradient_error:.0e}"
-    if value_error <= value_limit and gradient_error <= gradient_limit:  # NaN fails
-        return "ok", errors
-    return "FAILED", f"{errors}; the limits are {value_limit:.0e} and {gradient_limit:.0e}"
+from fastdg import _backends
+from fastdg._cases import CASES, WIDTHS, Case, Verdict, backends_of, judge
 
 
 def attempt(case: Case, device: str, backend: str) -> Verdict:

@@ -58,7 +58,7 @@ def match_nearest(
     if approximate:
         check_approximate(backend, source.device)
     elif backend == "auto" and source.device.type == "cuda" and _suits_faiss(groups):
-        backend = "auto" if _backends.why_not("faiss", source.device) else "faiss"
+        backend = "faiss" if _backends.may_take_faiss("match_nearest", source.device) else "auto"
     backend = _backends.choose("match_nearest", backend, source.device)
     in_blocks = group is not None or memory_gib is not None or source.device != features.device
     if backend == "native" and not (in_blocks or approximate):

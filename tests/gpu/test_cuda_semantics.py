@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastdg import _backends
-from fastdg.cli.check import CASES, WIDTHS, backends_of, judge, with_dtype
+from fastdg._cases import CASES, WIDTHS, backends_of, judge, with_dtype
 
 # Back ends with no CUDA code for an op: a skip for these would be noise in the list of what was not run.
 CPU_ONLY = {(name, "native") for name in CASES if name not in _backends.NATIVE_ON_CUDA}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastdg
-from fastdg.cli.check import CASES, judge
+from fastdg._cases import CASES, judge
 
 
 def require_free_memory(gib):
