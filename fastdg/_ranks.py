@@ -1,6 +1,8 @@
 """The collectives behind `group=`."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from operator import index
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -10,13 +12,47 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-def name_of(group: "ProcessGroup | None") -> str | None:
-    """A group as a registered op can take it."""
-    if group is None:
-        return None
+class SizedGroup:
+    """A process group, and how many rows each of its ranks holds. Every rank must give the same `sizes`.
+
+    A loss that is given one does not ask the ranks for their shapes, and so does not wait for the device.
+    """
+
+    def __init__(self, group: "ProcessGroup", sizes: Sequence[int]) -> None:
+        self.group, self.sizes = process_group(group), [index(size) for size in sizes]
+        if len(self.sizes) != self.size() or min(self.sizes) < 0:
+            raise ValueError(f"sizes must hold a number of rows for each of {self.size()} ranks, got {self.sizes}")
+
+    def rank(self) -> int:
+        return self.group.rank()
+
+    def size(self) -> int:
+        return self.group.size()
+
+
+Group: TypeAlias = "ProcessGroup | SizedGroup"
+
+
+def process_group(group: Group) -> "ProcessGroup":
+    if isinstance(group, SizedGroup):
+        return group.group
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group must be a torch.distributed process group, got {type(group).__name__}")
-    return group.group_name
+    return group
+
+
+def name_of(group: "Group | None") -> str | None:
+    """A group as a registered op can take it."""
+    return None if group is None else process_group(group).group_name
+
+
+def sizes_of(group: "Group | None", share: Tensor) -> list[int] | None:
+    """Each rank's number of rows, if `group` knows them. `share` holds this rank's."""
+    if not isinstance(group, SizedGroup):
+        return None
+    if group.sizes[group.rank()] != share.shape[0]:
+        raise ValueError(f"group has the sizes {group.sizes}, but rank {group.rank()} was given {share.shape[0]} rows")
+    return group.sizes
 
 
 def named(name: Any) -> "ProcessGroup":
@@ -24,14 +60,21 @@ def named(name: Any) -> "ProcessGroup":
 
 
 class Shares:
-    """How many rows each rank holds, and the joining of tensors that have as many."""
+    """How many rows each rank holds, and the joining of tensors that have as many.
 
-    def __init__(self, share: Tensor, group: "ProcessGroup") -> None:
-        self.group, self.rank, self.world = group, group.rank(), group.size()
-        shapes = torch.stack(self._gather(torch.tensor(share.shape, device=share.device))).tolist()
+    Unless `sizes` or a `SizedGroup` says how many, the ranks exchange their shapes, which waits for the device once.
+    """
+
+    def __init__(self, share: Tensor, group: Group, sizes: list[int] | None = None) -> None:
+        self.group, self.rank, self.world = process_group(group), group.rank(), group.size()
+        self.sizes = sizes or sizes_of(group, share) or self._exchange_sizes(share)
+
+    def _exchange_sizes(self, share: Tensor) -> list[int]:
+        shape = torch.tensor(share.shape, device="cpu").to(share.device, non_blocking=True)
+        shapes = torch.stack(self._gather(shape)).tolist()
         if any(shape[1:] != shapes[0][1:] for shape in shapes):
             raise ValueError(f"the ranks' batches may differ only in length, got shapes {shapes}")
-        self.sizes = [shape[0] for shape in shapes]
+        return [shape[0] for shape in shapes]
 
     def _gather(self, x: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(x) for _ in range(self.world)]
@@ -50,13 +93,13 @@ class Shares:
         return torch.cat(parts[self.rank :] + parts[: self.rank])
 
 
-def summed(x: Tensor, group: "ProcessGroup") -> Tensor:
+def summed(x: Tensor, group: Group) -> Tensor:
     x = x.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(x, group=group)
+    dist.all_reduce(x, group=process_group(group))
     return x
 
 
-def shared_sum(x: Tensor, group: "ProcessGroup | None") -> Tensor:
+def shared_sum(x: Tensor, group: "Group | None") -> Tensor:
     """The sum of `x` over the ranks, for a loss that all of them go on to compute alike.
 
     Its derivative in `x` is the number of ranks, which DDP's averaging divides out again.

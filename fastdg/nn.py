@@ -1,22 +1,19 @@
 """The ops as modules."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import get_worker_info
 
-from fastdg import _checks
+from fastdg import _checks, _ranks
 from fastdg.losses import alignment, contrastive
 from fastdg.mixing import batch, lisa_partners, weights
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 
 class _Contrastive(nn.Module):
     def __init__(
-        self, tau: float = 0.05, *, reduction: str = "mean", group: "ProcessGroup | None" = None, backend: str = "auto"
+        self, tau: float = 0.05, *, reduction: str = "mean", group: "_ranks.Group | None" = None, backend: str = "auto"
     ) -> None:
         super().__init__()
         self.tau = contrastive.check_options("infonce", tau, reduction, backend)
@@ -51,7 +48,7 @@ class CORALLoss(nn.Module):
         num_domains: int | None = None,
         *,
         convention: str = "paper",
-        group: "ProcessGroup | None" = None,
+        group: "_ranks.Group | None" = None,
         backend: str = "auto",
     ) -> None:
         super().__init__()

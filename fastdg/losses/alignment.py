@@ -15,7 +15,6 @@ ranks' rows in the covariance form.
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -24,9 +23,6 @@ from torch import Tensor
 from fastdg import _backends, _checks, _ranks
 from fastdg.losses import _alignment_torch, _domains
 from fastdg.losses._fused import fused_loss
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 _COVARIANCE_COST = 16  # The passes over one domain's covariance cost about as much as this many more rows.
 
@@ -37,7 +33,7 @@ def coral(
     *,
     num_domains: int | None = None,
     convention: str = "paper",
-    group: "ProcessGroup | None" = None,
+    group: "_ranks.Group | None" = None,
     backend: str = "auto",
 ) -> Tensor:
     """Deep CORAL (Sun and Saenko, 2016) over all the domains in one unsorted batch `features` `[N, D]`.
@@ -52,7 +48,8 @@ def coral(
     _checks.floats("features", features, "ND")
     domains = _checks.ids("domains", domains, features)
     check_options(num_domains, convention, backend)
-    return _coral(features, domains, num_domains, convention == "domainbed", _ranks.name_of(group), backend)
+    name, sizes = _ranks.name_of(group), _ranks.sizes_of(group, features)
+    return _coral(features, domains, num_domains, convention == "domainbed", name, backend, sizes)
 
 
 def check_options(num_domains: int | None, convention: str, backend: str) -> None:
@@ -86,6 +83,7 @@ def _compute(
     domainbed: bool,
     group: str | None,
     backend: str,
+    sizes: list[int] | None = None,
 ) -> tuple[Tensor, Tensor]:
     backend = _backends.choose_for_loss("coral", backend, features)
     run, (own, width) = _implementation(backend), features.shape
@@ -94,7 +92,7 @@ def _compute(
         ids, count = _domains.positions(domains, num_domains, checked_later=backend == "triton")
         return run(features, ids, count, gram_is_cheaper(own, width, count), *options, None)
 
-    shares = _ranks.Shares(features, _ranks.named(group))
+    shares = _ranks.Shares(features, _ranks.named(group), sizes)
     ids, count = _domains.positions(torch.cat(shares.parts(domains)), num_domains)
     start = sum(shares.sizes[: shares.rank])
     if len(ids) * features.element_size() <= count * width * max(4, features.element_size()):  # Rows are smaller.
@@ -102,8 +100,9 @@ def _compute(
         loss, grad = run(joined, ids, count, gram_is_cheaper(len(ids), width, count), *options, None)
         return loss, grad[start : start + own] * shares.world
 
-    counts, ids = ids.bincount(minlength=count).int(), ids[start : start + own]
-    sums = _ranks.summed(_alignment_torch.domain_sums(features, _domains.members(ids, count)), shares.group)
+    member, ids = _domains.members(ids, count), ids[start : start + own]
+    counts = member.sum(1, dtype=torch.int32)  # `bincount` would wait for a GPU.
+    sums = _ranks.summed(_alignment_torch.domain_sums(features, member[:, start : start + own]), shares.group)
     means = sums / counts.clamp(min=1)[:, None]
     pool = _alignment_torch.Pool(counts, means, partial(dist.all_reduce, group=shares.group))
     loss, grad = run(features, ids, count, False, *options, pool)

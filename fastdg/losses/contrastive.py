@@ -9,7 +9,6 @@ loss's derivative in that, `totals` the summed loss and the number of pairs, and
 
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -17,9 +16,6 @@ from torch import Tensor
 from fastdg import _backends, _checks, _ranks
 from fastdg.losses import _contrastive_torch
 from fastdg.losses._fused import fused_loss
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 
 def match_infonce(
@@ -29,7 +25,7 @@ def match_infonce(
     tau: float = 0.05,
     mask: Tensor | None = None,
     reduction: str = "mean",
-    group: "ProcessGroup | None" = None,
+    group: "_ranks.Group | None" = None,
     backend: str = "auto",
 ) -> Tensor:
     """MatchDG's contrastive loss over `features` `[B, K, D]`: B matched rows across K domains, with `labels` `[B]`.
@@ -46,7 +42,8 @@ def match_infonce(
     labels = _checks.ids("labels", labels, features)
     _checks.mask(mask, features)
     tau = check_options("match_infonce", tau, reduction, backend)
-    return _infonce(features, labels, None, mask, tau, reduction == "mean", _ranks.name_of(group), backend)
+    name, sizes = _ranks.name_of(group), _ranks.sizes_of(group, features)
+    return _infonce(features, labels, None, mask, tau, reduction == "mean", name, backend, sizes)
 
 
 def infonce(
@@ -56,7 +53,7 @@ def infonce(
     domains: Tensor | None = None,
     tau: float = 0.05,
     reduction: str = "mean",
-    group: "ProcessGroup | None" = None,
+    group: "_ranks.Group | None" = None,
     backend: str = "auto",
 ) -> Tensor:
     """The loss of `match_infonce` on an ordinary batch `features` `[N, D]`, in memory linear in N.
@@ -72,7 +69,8 @@ def infonce(
     labels = _checks.ids("labels", labels, features)
     domains = None if domains is None else _checks.ids("domains", domains, features)
     tau = check_options("infonce", tau, reduction, backend)
-    return _infonce(features, labels, domains, None, tau, reduction == "mean", _ranks.name_of(group), backend)
+    name, sizes = _ranks.name_of(group), _ranks.sizes_of(group, features)
+    return _infonce(features, labels, domains, None, tau, reduction == "mean", name, backend, sizes)
 
 
 def check_options(op: str, tau: float, reduction: str, backend: str) -> float:
@@ -104,13 +102,14 @@ def _compute(
     mean: bool,
     group: str | None,
     backend: str,
+    sizes: list[int] | None = None,
 ) -> tuple[Tensor, Tensor]:
     op = "match_infonce" if features.dim() == 3 else "infonce"
     run = _implementation(_backends.choose_for_loss(op, backend, features))
     if group is None:
         return run(features, labels, domains, mask, tau, mean, need_grad, features.shape[0], None)
 
-    shares = _ranks.Shares(features, _ranks.named(group))
+    shares = _ranks.Shares(features, _ranks.named(group), sizes)
     own, width = len(features), features.shape[1:-1].numel()
     if features.dim() == 3:  # One rank may have a mask where another has none.
         mask = shares.own_first(features.new_ones(own, width, dtype=torch.bool) if mask is None else mask)

@@ -1,7 +1,5 @@
 """The penalty of MatchDG's second phase."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
@@ -9,9 +7,6 @@ from fastdg import _backends, _checks, _ranks
 from fastdg._native import address, is_traced, rows, to_fill
 from fastdg._numeric import unit_rows, widened
 from fastdg.losses._fused import fused_loss
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 METRICS = ("sqeuclidean", "l1", "cosine")
 
@@ -21,7 +16,7 @@ def match_distance(
     *,
     metric: str = "sqeuclidean",
     mask: Tensor | None = None,
-    group: "ProcessGroup | None" = None,
+    group: "_ranks.Group | None" = None,
     backend: str = "auto",
 ) -> Tensor:
     """The mean distance over all pairs that share a row of `features` `[B, K, D]`.
@@ -36,6 +31,7 @@ def match_distance(
     _checks.one_of("metric", metric, METRICS)
     _checks.mask(mask, features)
     _backends.check_name("match_distance", backend)
+    _ranks.sizes_of(group, features)  # Only sums are exchanged, but wrong sizes are a mistake in any loss.
     if not is_traced(features):  # A compiler fuses the PyTorch path for itself.
         backend = _backends.choose_for_loss("match_distance", backend, features)
     if backend != "native":

@@ -1,7 +1,5 @@
 """IRM's and V-REx's penalties. Each is a function of the domains' means of one value a sample."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
@@ -11,9 +9,6 @@ from fastdg.losses import _domains
 from fastdg.losses._alignment_torch import domain_sums
 from fastdg.losses._fused import fused_loss
 
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
-
 
 def irm_penalty(
     logits: Tensor,
@@ -21,7 +16,7 @@ def irm_penalty(
     domains: Tensor,
     *,
     num_domains: int | None = None,
-    group: "ProcessGroup | None" = None,
+    group: "_ranks.Group | None" = None,
 ) -> Tensor:
     """IRMv1: the mean over domains of the squared slope of the domain's mean cross-entropy in a scale on the logits.
 
@@ -41,11 +36,11 @@ def irm_penalty(
     z = widened(logits)
     gaps = z - z.gather(1, labels[:, None])  # Taken first, so that a confident sample's slope does not cancel.
     slopes = (z.softmax(1) * torch.where(gaps.isneginf(), 0, gaps)).sum(1)
-    return _penalty(slopes, domains, num_domains, False, _ranks.name_of(group))
+    return _penalty(slopes, domains, num_domains, False, _ranks.name_of(group), _ranks.sizes_of(group, logits))
 
 
 def vrex_penalty(
-    losses: Tensor, domains: Tensor, *, num_domains: int | None = None, group: "ProcessGroup | None" = None
+    losses: Tensor, domains: Tensor, *, num_domains: int | None = None, group: "_ranks.Group | None" = None
 ) -> Tensor:
     """The population variance of the domains' means of `losses` `[N]`, over the domains that are in the batch.
 
@@ -55,16 +50,22 @@ def vrex_penalty(
     _checks.floats("losses", losses, "N")
     domains = _checks.ids("domains", domains, losses)
     _checks.optional_count("num_domains", num_domains)
-    return _penalty(losses, domains, num_domains, True, _ranks.name_of(group))
+    return _penalty(losses, domains, num_domains, True, _ranks.name_of(group), _ranks.sizes_of(group, losses))
 
 
 def _compute(
-    values: Tensor, need_grad: bool, domains: Tensor, num_domains: int | None, centred: bool, group: str | None
+    values: Tensor,
+    need_grad: bool,
+    domains: Tensor,
+    num_domains: int | None,
+    centred: bool,
+    group: str | None,
+    rank_sizes: list[int] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The mean over domains of their squared means, taken from the mean of those if `centred`."""
     dtype, own, world = torch.promote_types(values.dtype, torch.float32), slice(None), 1
     if group is not None:
-        shares = _ranks.Shares(values, _ranks.named(group))
+        shares = _ranks.Shares(values, _ranks.named(group), rank_sizes)
         own, world = slice(start := sum(shares.sizes[: shares.rank]), start + len(values)), shares.world
         values, domains = torch.cat(shares.parts(values)), torch.cat(shares.parts(domains))
     ids, count = _domains.positions(domains, num_domains)

@@ -26,7 +26,8 @@ class Source:
     ) -> None:
         _checks.floats("features", features, "ND")
         labels, domains = _checks.ids("labels", labels, features), _checks.ids("domains", domains, features)
-        _ranks.name_of(group)
+        _ranks.sizes_of(group, features)
+        group = None if group is None else _ranks.process_group(group)
         self.features, self.group, self.rank, self.world = features.detach(), group, 0, 1
         self.device = features.device if device is None else torch.empty(0, device=device).device
         self.labels, self.domains = labels.to(self.device), domains.to(self.device)

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fastdg
 from fastdg import _backends
+from fastdg._ranks import SizedGroup
 from fastdg.matching import nearest
 from fastdg.train import run
 from fastdg.train.loop import Loop
@@ -25,7 +26,7 @@ def own(cut, group, *tensors):
     return [x if group is None else x.tensor_split([cut])[group.rank()] for x in tensors]
 
 
-def loss_case(name, rows, width, cut, backend, group, folder):
+def loss_case(name, rows, width, cut, backend, group, folder, sized=False):
     torch.manual_seed(0)
     layer = nn.Linear(5, width)
     net = layer if group is None else DistributedDataParallel(layer)
@@ -37,6 +38,8 @@ def loss_case(name, rows, width, cut, backend, group, folder):
     )
     domains[-2:] = 7  # a domain that one rank lacks
     x, labels, domains, mask = own(cut, group, x, labels, domains, mask)
+    if sized and group is not None:
+        group = SizedGroup(group, [cut, rows - cut])
     y, options = net(x), {"group": group} | ({"backend": backend} if backend else {})
     loss = {
         "match_infonce": lambda: fastdg.match_infonce(y, labels, mask=mask, **options),
@@ -135,6 +138,8 @@ for op in ("match_infonce", "infonce", "coral", "match_distance", "irm_penalty",
         for backend in usable(op):
             for cut in (0, 8):
                 CASES[f"{op}-{shape}-{backend}-cut at {cut}"] = partial(loss_case, op, *shape, cut, backend)
+        for cut in (0, 8):
+            CASES[f"{op}-{shape}-sized-cut at {cut}"] = partial(loss_case, op, *shape, cut, None, sized=True)
 for cut in (0, 61):
     for backend in usable("match_nearest"):
         CASES[f"nearest-{backend}-cut at {cut}"] = partial(table_case, fastdg.match_nearest, cut, {"backend": backend})
