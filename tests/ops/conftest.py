@@ -1,7 +1,6 @@
-import dataclasses
-
 import pytest
 import torch
+from standins import tensor_cores
 
 from fastdg import _backends
 
@@ -42,28 +41,6 @@ def threads(request):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def quicker_interpreter():
-    """Spare Triton's interpreter two chores that take over half its time and change no result: it patches the language
-    anew at every call of a device function, and it computes overflow checks that it asserts only when debugging."""
-    if _backends.why_not("triton", torch.device("cpu")):
-        yield
-        return
-    from triton.runtime import interpreter
-
-    patch, run, patched = interpreter._patch_lang, interpreter.InterpretedFunction.run, set()
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            return patch(function)
-
-    def run_afresh(*args, **options):
-        patched.clear()
-        return run(*args, **options)
-
-    with pytest.MonkeyPatch.context() as changes:
-        changes.setattr(interpreter, "_patch_lang", patch_once)
-        changes.setattr(interpreter.InterpretedFunction, "run", run_afresh)
-        builder = interpreter.interpreter_builder
-        changes.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
-        yield
+def tensor_core_rounding():
+    if not _backends.why_not("triton", torch.device("cpu")):
+        tensor_cores.install()
