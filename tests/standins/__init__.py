@@ -1,0 +1,1 @@
+"""Stand-ins for a GPU, so that a machine without one can test the code that is meant for one."""
