@@ -121,7 +121,11 @@ def match_nearest(features: Tensor, labels: Tensor, domains: Tensor) -> Tensor:
     """The match table, from direct differences: for each sample of a class's base domain, its nearest in the others."""
 
     def nearest(base: Tensor, group: Tensor) -> Tensor:
-        return torch.cdist(features[base], features[group], compute_mode="donot_use_mm_for_euclid_dist").argmin(1)
+        most, mode = 1 << 23, "donot_use_mm_for_euclid_dist"  # ROCm's cdist fails from 2^24 outputs.
+        parts, places = features[group].split(most), []
+        for queries in features[base].split(max(1, most // len(group))):
+            places.append(torch.cat([torch.cdist(queries, part, compute_mode=mode) for part in parts], 1).argmin(1))
+        return torch.cat(places)
 
     return _table(labels, domains, nearest)
 

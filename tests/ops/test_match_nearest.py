@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastdg import _backends, match_nearest, reference
+from fastdg.matching import _duplicates, _settle
 
 each_backend = pytest.mark.parametrize("backend", _backends.SERVES["match_nearest"])
 
@@ -76,6 +77,77 @@ CASES = [
 @pytest.mark.parametrize("case", CASES)
 def test_awkward_features(backend, device, case):
     check(backend, device, awkward(case))
+
+
+@pytest.fixture
+def cdist_outputs(monkeypatch):
+    """How many distances each call of `cdist` gives."""
+    outputs, cdist = [], torch.cdist
+
+    def counted(a, b, **options):
+        outputs.append(a.shape[:-1].numel() * b.shape[-2])
+        return cdist(a, b, **options)
+
+    monkeypatch.setattr(torch, "cdist", counted)
+    return outputs
+
+
+@pytest.mark.parametrize("block", [7, 1000])
+@pytest.mark.parametrize("case", [*CASES, "whole numbers", "huge float64", "tiny float64"])
+def test_a_shortened_rescan_is_exact(case, block, device, monkeypatch):
+    monkeypatch.setattr(_settle, "DIRECT_VALUES", 0)
+    for module in (_settle, _duplicates):
+        monkeypatch.setattr(module, "strip_rows", lambda columns, device: block)
+    x = {
+        "whole numbers": randint(3, 120, 6).double() / 10,  # Different rows tie, but for rounding.
+        "huge float64": randn(120, 5).double() * 4e153,
+        "tiny float64": randn(120, 5).double() * 1e-162,
+    }.get(case)
+    x = (awkward(case, 120) if x is None else x).to(device)
+    samples = torch.arange(120, device=device)
+    want = reference.match_nearest(x.double(), samples * 0, samples // 70)[:, 1]
+    assert torch.equal(_settle.rescan(x, samples[:70], samples[70:]), want)
+
+
+def test_different_rows_with_one_fingerprint_stay_apart(monkeypatch):
+    monkeypatch.setattr(_duplicates, "_fingerprints", lambda rows, weights: torch.zeros(len(rows)).long())
+    x = torch.tensor([[1.0, 2], [1, 3], [1, 2], [2, 1]])
+    assert _duplicates.first_of_equals(x, torch.arange(4)).tolist() == [0, 1, 0, 3]
+
+
+@pytest.mark.parametrize("backend", ["torch", "faiss", "triton"])
+@pytest.mark.parametrize("case", ["all equal", "most equal", "a few points", "nearly equal"])
+def test_collapsed_features_take_few_differences(backend, case, device, cdist_outputs):
+    x, samples = randn(800, 32), torch.arange(800)
+    x = {
+        "all equal": x[samples * 0],
+        "most equal": torch.where(samples[:, None] % 5 == 0, x, 0),
+        "a few points": x[samples % 5],
+        "nearly equal": torch.where(samples[:, None] < 4, x, 1 + 1e-4 * x),
+    }[case]
+    inputs = x, samples * 0, samples % 2
+    table = match_nearest(*(v.to(need(backend, device)) for v in inputs), backend=backend)
+    assert sum(cdist_outputs) < 10 * 400  # of 400 x 400 pairs
+    assert torch.equal(table.cpu(), reference.match_nearest(x.double(), *inputs[1:]))
+
+
+def test_no_cdist_has_2_to_the_24_outputs(cdist_outputs, monkeypatch):
+    """ROCm's fails from there."""
+    monkeypatch.setattr(_settle, "strip_rows", lambda columns, device: (1 << 25) // columns)  # as on a GPU
+    x, samples = torch.arange(8192.0)[:, None] % 4096, torch.arange(8192)
+    assert torch.equal(_settle._by_differences(x, samples[:4096], samples[4096:]), samples[4096:])
+    assert torch.equal(reference.match_nearest(x, samples * 0, samples // 4096)[:, 1], samples[4096:])
+    assert max(cdist_outputs) < 1 << 24
+
+
+def test_every_use_of_cdist_keeps_to_the_limit(cdist_outputs, monkeypatch):
+    monkeypatch.setattr(_settle, "CDIST_OUTPUTS", 9)
+    x, samples = torch.arange(40.0)[:, None] % 20, torch.arange(40)
+    queries, twins = samples[:20], samples[20:]
+    assert not _settle.distances_between(x, queries, twins).any()
+    assert torch.equal(_settle.nearest_of(x, queries, torch.stack([twins.flip(0), twins], 1)), twins)
+    assert torch.equal(_settle.rescan(x, queries, twins), twins)
+    assert max(cdist_outputs) <= 9
 
 
 @pytest.mark.parametrize("case", ["plain", "near duplicates", "distant domains"])
