@@ -7,6 +7,7 @@ even. Queries then bid in rounds for their best candidate that has room, and the
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,30 +23,57 @@ TEMPERATURES = (0.2, 0.1, 0.05, 0.03, 0.02, 0.02, 0.01, 0.01, 0.01, 0.01)  # One
 LogSumExp = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # (scale * a @ b.T + bias).logsumexp(1)
 
 
-def assign(queries: Tensor, candidates: Tensor, backend: str) -> Tensor:
-    """Each query's place among the candidates. Both are contiguous float32, and no row is longer than 1."""
-    (each, extra), count = divmod(len(queries), len(candidates)), len(candidates)
-    places = torch.full((len(queries),), -1, device=queries.device)
-    everyone, slots = torch.arange(len(queries), device=places.device), (each + bool(extra)) * count
-    if len(queries) * slots <= SMALL:
-        order = torch.arange(slots, device=places.device)
-        # Each candidate's last slot is spare, and costs more than any similarity could make up for.
-        _exactly(queries, candidates, everyone, order % count, places, 10.0 * (order >= each * count))
-        return places
-    prices = _prices(queries, candidates, logsumexp_on(backend))
-    for room in (each, 1):
-        _bid(queries, candidates, prices, places.new_full((count,), room), places, backend)
-    return places
+def assign_each(problems: list[tuple[Tensor, Tensor]], backend: str) -> list[Tensor]:
+    """For each pair of queries and candidates, each query's place among the candidates.
+
+    All are contiguous float32, and no row is longer than 1. The small problems share one wait for the device.
+    """
+    small = {i: _slot_costs(q, c) for i, (q, c) in enumerate(problems) if len(q) * _slots(q, c) <= SMALL}
+    slots = dict(zip(small, _solve(list(small.values())), strict=True))
+    return [
+        slots[i][1] % len(candidates) if i in small else _assign_large(queries, candidates, backend)
+        for i, (queries, candidates) in enumerate(problems)
+    ]
 
 
-def _exactly(
-    queries: Tensor, candidates: Tensor, who: Tensor, slots: Tensor, places: Tensor, cost: Tensor | float = 0.0
-) -> None:
+def to_device(x: Tensor, device: torch.device) -> Tensor:
+    """A copy from the host that does not wait for a GPU's queued work."""
+    return x.to(device, non_blocking=device.type == "cuda")
+
+
+def _slots(queries: Tensor, candidates: Tensor) -> int:
+    """How many queries there is room for, if every candidate takes as many as any has to."""
+    return math.ceil(len(queries) / len(candidates)) * len(candidates)
+
+
+def _slot_costs(queries: Tensor, candidates: Tensor) -> Tensor:
+    """`[queries, slots]`, where the slots run through the candidates again and again."""
+    slots, count = torch.arange(_slots(queries, candidates), device=queries.device), len(candidates)
+    # Each candidate's last slot is spare, and costs more than any similarity could make up for.
+    return 10.0 * (slots >= len(queries) // count * count) - queries @ candidates[slots % count].T
+
+
+def _solve(costs: list[Tensor]) -> list[Tensor]:
+    """The cheapest assignment for each matrix, as `[2, n]`: its rows, ascending, and their columns."""
+    if not costs:
+        return []
     from scipy.optimize import linear_sum_assignment
 
-    costs = cost - queries[who] @ candidates[slots].T
-    winners, won = (torch.from_numpy(v).to(places.device) for v in linear_sum_assignment(costs.cpu().numpy()))
-    places[who[winners]] = slots[won]
+    on_host = torch.cat([cost.flatten() for cost in costs]).cpu().split([cost.numel() for cost in costs])
+    solved = [
+        np.stack(linear_sum_assignment(values.numpy().reshape(cost.shape)))
+        for values, cost in zip(on_host, costs, strict=True)
+    ]
+    joined = to_device(torch.from_numpy(np.concatenate(solved, 1)), costs[0].device)
+    return list(joined.split([pairs.shape[1] for pairs in solved], 1))
+
+
+def _assign_large(queries: Tensor, candidates: Tensor, backend: str) -> Tensor:
+    places = torch.full((len(queries),), -1, device=queries.device)
+    prices = _prices(queries, candidates, logsumexp_on(backend))
+    for room in (len(queries) // len(candidates), 1):
+        _bid(queries, candidates, prices, places.new_full((len(candidates),), room), places, backend)
+    return places
 
 
 def _prices(queries: Tensor, candidates: Tensor, logsumexp: LogSumExp) -> Tensor:
@@ -62,15 +90,18 @@ def _bid(queries: Tensor, candidates: Tensor, prices: Tensor, room: Tensor, plac
         if stalled or len(left) * len(slots) <= SMALL:
             parts = min(size, math.ceil(math.sqrt(len(left) * len(slots) / SMALL)))
             for part in range(parts):
-                _exactly(queries, candidates, left[part::parts], slots[part::parts], places)
+                who, where = left[part::parts], slots[part::parts]
+                ((winners, won),) = _solve([-(queries[who] @ candidates[where].T)])
+                places[who[winners]] = where[won]
             return
         free = room.nonzero()[:, 0]
         wanted = free[best(queries[left], candidates[free], prices[free], backend)]
         order = (queries[left] * candidates[wanted]).sum(1).argsort(descending=True, stable=True)
         wanted, by_candidate = wanted[order].sort(stable=True)
         accepted = torch.arange(len(left), device=left.device) - torch.searchsorted(wanted, wanted) < room[wanted]
-        places[left[order[by_candidate[accepted]]]] = wanted[accepted]
-        room -= wanted[accepted].bincount(minlength=len(room))
+        bidders = left[order[by_candidate]]
+        places[bidders] = torch.where(accepted, wanted, -1)
+        room.index_add_(0, wanted, -accepted.long())
         stalled = int(accepted.sum()) < size / 50
 
 

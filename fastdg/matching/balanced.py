@@ -1,15 +1,17 @@
 """Matching under the constraint that candidates are used about equally."""
 
-from itertools import groupby
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby, islice
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from fastdg import _backends
-from fastdg._numeric import unit_rows, widened
-from fastdg.matching._assign import assign, best
-from fastdg.matching._groups import Groups
+from fastdg._numeric import strip_rows, unit_rows, widened
+from fastdg.matching._assign import SMALL, assign_each, to_device
+from fastdg.matching._groups import Groups, Search
 from fastdg.matching._source import Source
 
 if TYPE_CHECKING:
@@ -41,20 +43,45 @@ def match_balanced(
     source = Source(features, labels, domains, group, device)
     source.require_finite()
     backend = _backends.choose("match_balanced", backend, source.device)
-    groups = Groups.of(source.labels, source.domains)
-    classes = [list(run) for _, run in groupby(groups.searches(), lambda search: int(search.queries[0]))]
-    for first in range(0, len(classes), source.world):  # A class for each rank: all help to fetch it, one matches it.
-        own = None
-        for rank, searches in enumerate(classes[first : first + source.world]):
-            members = [searches[0].queries, *(search.candidates for search in searches)]
-            fetched = source.fetch(torch.cat(members)).split([len(some) for some in members])
-            own = (searches, fetched) if rank == source.rank else own
-        if own is not None:
-            with torch.autocast(source.device.type, enabled=False):
-                columns = _match_class([_directions(points) for points in own[1]], backend)
-            for search, places in zip(own[0], columns, strict=True):
-                search.matches.copy_(search.candidates[places])
+    # Grouping reads many sizes, and on a GPU each would be a wait.
+    groups = Groups.of(*torch.stack([source.labels, source.domains]).cpu())
+    groups = replace(groups, order=to_device(groups.order, source.device), table=to_device(groups.table, source.device))
+    for batch in _batches(groups, source):
+        own: list[list[Search]] = []
+        points: list[list[Tensor]] = []
+        for rank in range(min(source.world, len(batch))):  # All ranks help to fetch a share, and one matches it.
+            share = batch[rank :: source.world]
+            members = [group for searches in share for group in _members(searches)]
+            fetched = source.fetch(torch.cat(members)).split([len(group) for group in members])
+            if rank == source.rank:
+                directions = map(_directions, fetched)
+                own, points = share, [list(islice(directions, len(searches) + 1)) for searches in share]
+        with torch.autocast(source.device.type, enabled=False):
+            _match_classes(own, points, backend)
     return source.merged(groups.table)
+
+
+def _members(searches: list[Search]) -> list[Tensor]:
+    """A class's samples in each domain, the base first."""
+    return [searches[0].queries, *(search.candidates for search in searches)]
+
+
+def _batches(groups: Groups, source: Source) -> Iterator[list[list[Search]]]:
+    """Classes to match side by side: one for each rank, and more while their features and costs fit in a strip."""
+    limit = source.world * strip_rows(1, source.device)
+    batch, total = list[list[Search]](), 0
+    starts = groups.segments[:, 0].tolist()  # The searches of one class have the same queries.
+    for _, run in groupby(zip(starts, groups.searches(), strict=True), lambda pair: pair[0]):
+        searches = [search for _, search in run]
+        costs = min(2 * len(searches[0].queries) ** 2, SMALL)
+        size = sum(map(len, _members(searches))) * source.features.shape[1] + costs
+        if len(batch) >= source.world and total + size > limit:
+            yield batch
+            batch, total = [], 0
+        batch.append(searches)
+        total += size
+    if batch:
+        yield batch
 
 
 def _directions(points: Tensor) -> Tensor:
@@ -62,21 +89,35 @@ def _directions(points: Tensor) -> Tensor:
     return unit_rows(points - points.mean(0))[0].float().contiguous()
 
 
-def _match_class(points: list[Tensor], backend: str) -> list[Tensor]:
-    """For each domain after the base, the place there of each base sample's match.
+def _match_classes(classes: list[list[Search]], points: list[list[Tensor]], backend: str) -> None:
+    """Fill in each class's searches from its `points`: those of the base, and then of each search's candidates.
 
     The domains most like the base go first, and each is matched to the mean of its row so far. So a far domain is
-    reached by way of the near ones.
+    reached by way of the near ones. All classes take each turn together, and so share its wait for the device.
     """
-    rows, others = points[0].clone(), points[1:]
-    likeness = [0.0] if len(others) == 1 else [_likeness(points[0], candidates, backend) for candidates in others]
-    places = {}
-    for k in sorted(range(len(others)), key=lambda k: -likeness[k]):
-        places[k] = assign(unit_rows(rows)[0], others[k], backend)
-        rows += others[k][places[k]]
-    return [places[k] for k in range(len(others))]
+    rows, others = [own[0].clone() for own in points], [own[1:] for own in points]
+    orders = _most_alike_first(points)
+    for turn in range(max(map(len, orders), default=0)):
+        due = [(c, order[turn]) for c, order in enumerate(orders) if turn < len(order)]
+        found = assign_each([(unit_rows(rows[c])[0], others[c][k]) for c, k in due], backend)
+        for (c, k), places in zip(due, found, strict=True):
+            rows[c] += others[c][k][places]
+            classes[c][k].matches.copy_(classes[c][k].candidates[places])
 
 
-def _likeness(base: Tensor, candidates: Tensor, backend: str) -> float:
+def _most_alike_first(points: list[list[Tensor]]) -> list[list[int]]:
+    """For each class, the order in which to match its domains after the base."""
+    sums = [_likeness(base, candidates) for base, *others in points if len(others) > 1 for candidates in others]
+    values = iter(torch.stack(sums).tolist() if sums else [])
+    orders = []
+    for _, *others in points:
+        likeness = list(islice(values, len(others))) if len(others) > 1 else [0.0]
+        orders.append(sorted(range(len(others)), key=likeness.__getitem__, reverse=True))
+    return orders
+
+
+def _likeness(base: Tensor, candidates: Tensor) -> Tensor:
+    """The sum, over some of the base's samples, of the cosine to the most similar candidate."""
     some = base[:: -(-len(base) // LIKENESS_SAMPLES)]
-    return float((some * candidates[best(some, candidates, candidates.new_zeros(()), backend)]).sum())
+    peaks = [(some @ block.T).amax(1) for block in candidates.split(strip_rows(len(some), base.device))]
+    return torch.stack(peaks).amax(0).sum()
