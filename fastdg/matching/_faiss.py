@@ -21,6 +21,8 @@ def _resources(device: int) -> Any:
 
 def _on_gpu(config: Any, device: torch.device) -> Any:
     """Point `config` at the device, and return its resources."""
+    # FAISS allocates outside torch's cache, which after an epoch may hold all of the card's spare memory.
+    torch.cuda.empty_cache()
     resources, config.device = _resources(device.index), device.index
     # On torch's stream, FAISS's work is ordered with the kernels that make its input and read its output.
     stream = faiss.cast_integer_to_cudastream_t(torch.cuda.current_stream(device).cuda_stream)
@@ -49,6 +51,15 @@ def ivf_index(centroids: Tensor) -> Any:
     index.referenced_objects = [*getattr(index, "referenced_objects", []), quantizer]
     index.train_c(cells, pointer(centroids))  # With a full quantizer it only sets the lists up.
     return index
+
+
+def most_ivf_queries(probes: int, width: int) -> int:
+    """How many queries a GPU IVF index can search at once within half of its scratch memory.
+
+    For each query and probe it allocates a row of floats and a few results. It cuts a search up by itself only if the
+    queries are on the host.
+    """
+    return max(1, _GPU_SCRATCH // 2 // (probes * (4 * width + 32)))
 
 
 def pointer(x: Tensor) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastdg._numeric import strip_rows
 from fastdg.matching._blocks import Fill
-from fastdg.matching._faiss import ivf_index, pointer
+from fastdg.matching._faiss import ivf_index, most_ivf_queries, pointer
 from fastdg.matching._groups import Groups, Search
 from fastdg.matching._settle import centre_of, centred, distances_between
 
@@ -100,11 +100,14 @@ class Index:
         """Each query's match, or -1."""
         self.faiss.nprobe, places = probes, torch.empty_like(queries)
         order, cells = torch.arange(len(queries), device=queries.device), None
-        if not queries.is_cuda:  # Queries that share cells go together, so that those cells stay in cache.
+        step = self.block
+        if queries.is_cuda:
+            step = min(step, most_ivf_queries(probes, self.features.shape[1]))
+        else:  # Queries that share cells go together, so that those cells stay in cache.
             blocks = map(self._points, queries.split(self.block))
             cells, order = torch.cat([self._cells(points, self.centroids) for points in blocks]).sort(stable=True)
-        for start in range(0, len(queries), self.block):
-            rows = order[start : start + self.block]
+        for start in range(0, len(queries), step):
+            rows = order[start : start + step]
             points, found = self._points(queries[rows]), torch.empty_like(rows)
             squares = points.new_empty(len(rows))
             outputs = pointer(squares), pointer(found)

@@ -17,8 +17,9 @@ from fastdg.matching._source import Source
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-# FAISS pays a fixed cost for each search and Triton one for all, so FAISS gets those that average this many pairs.
+# Neither threshold has been measured. FAISS pays a fixed cost for each search, so it needs this many pairs on average.
 FAISS_PAIRS = 8192 * 8192
+TRITON_COPY_SHARE = 0.25  # The most of a card's memory that Triton's float32 copy of the features should take.
 APPROXIMATE_FROM = 10_000  # Queries and candidates. In a smaller search, building an index costs more than it saves.
 MEMORY_GIB = 1.0
 
@@ -55,12 +56,12 @@ def match_nearest(
     memory_gib = None if memory_gib is None else _checks.positive("memory_gib", memory_gib)
     source = Source(features, labels, domains, group, device)
     groups = Groups.of(source.labels, source.domains)
+    in_blocks = group is not None or memory_gib is not None or source.device != features.device
     if approximate:
         check_approximate(backend, source.device)
-    elif backend == "auto" and source.device.type == "cuda" and _suits_faiss(groups):
+    elif backend == "auto" and _triton_is_unfit(source, in_blocks) and _suits_faiss(groups):
         backend = "faiss" if _backends.may_take_faiss("match_nearest", source.device) else "auto"
     backend = _backends.choose("match_nearest", backend, source.device)
-    in_blocks = group is not None or memory_gib is not None or source.device != features.device
     if backend == "native" and not (in_blocks or approximate):
         from fastdg.matching._nearest_native import fill_unchecked
 
@@ -114,6 +115,17 @@ def check_approximate(backend: str, device: torch.device) -> None:
         raise RuntimeError(f"match_nearest cannot use backend={backend!r}: approximate search runs on FAISS")
     if reason := _backends.why_not("faiss", device):
         raise RuntimeError(f"approximate search runs on FAISS, but {reason}")
+
+
+def _triton_is_unfit(source: Source, in_blocks: bool) -> bool:
+    """Whether this is a GPU on which Triton cannot run, or has no room. Otherwise it goes before FAISS, whose float32
+    products use no tensor cores."""
+    if source.device.type != "cuda":
+        return False
+    if _backends.fastest("match_nearest", source.device) != "triton":
+        return True
+    room = TRITON_COPY_SHARE * torch.cuda.get_device_properties(source.device).total_memory
+    return not in_blocks and 4 * source.features.numel() > room
 
 
 def _suits_faiss(groups: Groups) -> bool:

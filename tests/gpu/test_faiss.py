@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastdg
 from fastdg import _backends, reference
+from fastdg.matching import nearest
 
 WIDTH = 67
 
@@ -54,8 +55,17 @@ def test_features_stay_on_the_device(backend, device):
     assert not on_host
 
 
-def test_auto_takes_faiss_for_a_few_large_groups(backend, device):
+def test_auto_takes_faiss_for_large_groups_that_triton_has_no_room_for(backend, device, monkeypatch):
+    monkeypatch.setattr(nearest, "TRITON_COPY_SHARE", 0)
     inputs = samples(200_000, device)
     table = fastdg.match_nearest(*inputs)
     assert _backends.used["match_nearest"] == backend
     assert torch.equal(table, fastdg.match_nearest(*inputs, backend="torch"))
+
+
+def test_an_approximate_search_with_many_probes_reaches_its_recall(backend, device):
+    """Without structure a query looks in most cells, and one search of all queries would take over 50 GiB."""
+    features, domains = torch.randn(200_000, 512, device=device), torch.arange(200_000, device=device) % 2
+    exact = fastdg.match_nearest(features, domains * 0, domains, backend="torch")
+    table = fastdg.match_nearest(features, domains * 0, domains, approximate=True)
+    assert (table == exact)[:, 1].float().mean() > 0.93
