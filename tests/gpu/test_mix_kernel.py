@@ -19,6 +19,24 @@ for dtype in (torch.uint8, torch.float16, torch.bfloat16, torch.float32):
             out = fastdg.mix_gather(source, ids(4, 0, 2), ids(0, 4, -1), 0.5, scale=[2, 2, 2], backend="native")
             assert (out == 2).all()
 """
+FINISHED = "ran to its end"
+
+
+def sanitized(sanitizer, code):
+    command = [sanitizer, "--error-exitcode=1", sys.executable, "-c", f"{code}\nprint({FINISHED!r})"]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def refusal(sanitizer):
+    """Why compute-sanitizer cannot watch this device, as under a hypervisor or with a toolkit older than the driver.
+
+    The program tried has nothing of fastdg in it, so a fault of our kernel is never taken for a refusal.
+    """
+    done = sanitized(sanitizer, "import torch; (torch.ones(1, device='cuda') + 1).item()")
+    if done.returncode == 0 and FINISHED in done.stdout:
+        return None
+    said = " ".join((done.stdout + done.stderr).replace("=========", "").split())
+    return f"compute-sanitizer cannot run plain PyTorch on this device: {said[:300]}"
 
 
 def test_the_extension_has_its_kernel_where_there_is_nvcc(device):
@@ -39,9 +57,10 @@ def test_compute_sanitizer_finds_nothing(backend, monkeypatch):
     if not (sanitizer := shutil.which("compute-sanitizer")):
         pytest.skip("no compute-sanitizer")
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # or an overrun would land in torch's own pool
-    command = [sanitizer, "--error-exitcode=1", sys.executable, "-c", START + ODD_SHAPES]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    if reason := refusal(sanitizer):
+        pytest.skip(reason)
+    done = sanitized(sanitizer, START + ODD_SHAPES)
+    assert done.returncode == 0 and FINISHED in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
