@@ -1,28 +1,31 @@
 """Time candidate tiles and both sides of each switch on this machine, and print what to adopt: `make tune`.
 
-It changes no file. Each candidate must first give the PyTorch path's answer. Tiles need a GPU.
+It changes no file. Each candidate must first give the PyTorch path's answer. One that does not, or that fails in any
+other way, is listed and passed over. Tiles need a GPU.
 """
 
 import argparse
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import Any
+from contextlib import AbstractContextManager, closing, nullcontext
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
 import fastdg
 from bench import machine
+from bench.isolated import Child, describe
 from bench.rows import Side, same_loss, with_backward
 from fastdg import _backends
 from fastdg.losses import alignment
-from fastdg.matching import nearest
 
 DTYPES = {2: torch.bfloat16, 4: torch.float32}
 Make = Callable[..., Side]  # from the op's keywords, a call on inputs made beforehand
+Outcome = float | str  # seconds, or why a candidate has none
+CANDIDATE_SECONDS = 300  # to compile, check and time one tile
 
 
 class Bench:
@@ -46,16 +49,23 @@ class Bench:
         x, ids = self._inputs(rows, width, 4, 2 * classes)
         return lambda **k: partial(fastdg.match_nearest, x, ids // 2, ids % 2, **k)
 
-    def seconds(self, side: Side, expected: Any, setting: AbstractContextManager[Any]) -> float:
-        """Infinite for a candidate that does not fit the GPU."""
+    def seconds(self, side: Side, expected: Any, setting: AbstractContextManager[Any], replay: bool = False) -> Outcome:
+        """With `replay`, a GPU's time is taken from a CUDA graph, which leaves out Python's share."""
         with setting:
             try:
                 answer = side()
             except Exception as error:
                 if type(error).__name__ != "OutOfResources":
                     raise
-                return float("inf")
-            same_loss(answer, expected) if isinstance(answer, tuple) else torch.testing.assert_close(answer, expected)
+                return "it does not fit this GPU"
+            try:
+                (same_loss if isinstance(answer, tuple) else torch.testing.assert_close)(answer, expected)
+            except AssertionError as error:
+                return f"it gave a wrong answer ({describe(error)})"
+            if replay and self.device == "cuda":
+                from triton.testing import do_bench_cudagraph
+
+                return float(do_bench_cudagraph(side, return_mode="median")) / 1e3
             times: list[float] = []
             while not times or (not self.tiny and (len(times) < 3 or sum(times) < 0.1)):
                 start = time.perf_counter()
@@ -66,22 +76,32 @@ class Bench:
         return statistics.median(times)
 
 
-def tile_tables(bench: Bench) -> Iterator[tuple[str, dict[Any, Any], Any, Make, tuple[str, ...]]]:
-    """A name, a table, one of its keys, a call that uses that entry, and the fields that are free to change."""
-    from fastdg.kernels import _launch, coral, infonce
-    from fastdg.kernels import nearest as search
+class Entry(NamedTuple):
+    """One entry of a tile table."""
+
+    name: str
+    table: dict[Any, Any]
+    key: Any
+    problem: Callable[[], Make]  # a call that uses the entry
+    free: tuple[str, ...]  # the fields that may change
+    replay: bool = True  # whether a CUDA graph can capture the call
+
+
+def tile_tables(bench: Bench) -> Iterator[Entry]:
+    from fastdg.kernels import _launch, coral, infonce, nearest
 
     hopper, sides = _launch.is_hopper(torch.device(bench.device)), ("rows", "columns")
     for key in (key for key in infonce.NARROW if key[0] == hopper):
-        yield "infonce.NARROW", infonce.NARROW, key, bench.infonce(32768, key[2], key[1]), sides
+        yield Entry("infonce.NARROW", infonce.NARROW, key, partial(bench.infonce, 32768, key[2], key[1]), sides)
     for size in DTYPES:
-        yield "infonce.WIDE", infonce.WIDE, size, bench.infonce(16384, 512, size), sides
-        yield "infonce.SMALL", infonce.SMALL, size, bench.infonce(320, 2048, size), sides
-        yield "coral.MOMENTS", coral.MOMENTS, size, bench.coral(65536, 512, size), ("depth",)
-        yield "coral.GRADIENT", coral.GRADIENT, size, bench.coral(65536, 512, size), ("columns",)
-    yield "infonce", vars(infonce), "POSITIVES", bench.infonce(320, 2048, 4), sides
-    yield "coral", vars(coral), "GRAM", bench.coral(96, 2048, 4), ("columns", "depth")
-    yield "nearest.TILES", search.TILES, hopper, bench.search(200_000, 512, 345), sides
+        yield Entry("infonce.WIDE", infonce.WIDE, size, partial(bench.infonce, 16384, 512, size), sides)
+        yield Entry("infonce.SMALL", infonce.SMALL, size, partial(bench.infonce, 320, 2048, size), sides)
+        yield Entry("coral.MOMENTS", coral.MOMENTS, size, partial(bench.coral, 65536, 512, size), ("depth",))
+        yield Entry("coral.GRADIENT", coral.GRADIENT, size, partial(bench.coral, 65536, 512, size), ("columns",))
+    yield Entry("infonce", vars(infonce), "POSITIVES", partial(bench.infonce, 320, 2048, 4), sides)
+    yield Entry("coral", vars(coral), "GRAM", partial(bench.coral, 96, 2048, 4), ("columns", "depth"))
+    # A search waits for the device, so no graph can hold it.
+    yield Entry("nearest.TILES", nearest.TILES, hopper, partial(bench.search, 200_000, 512, 345), sides, replay=False)
 
 
 def neighbours(entry: Any, free: tuple[str, ...]) -> list[Any]:
@@ -97,34 +117,73 @@ def neighbours(entry: Any, free: tuple[str, ...]) -> list[Any]:
         for size in (getattr(entry, name) // 2, getattr(entry, name) * 2)
         if 16 <= size <= 128
     ]
-    others = [{"warps": 12 - entry.warps}, {"stages": entry.stages + 1}, {"stages": entry.stages - 1}]
+    others = [{"warps": warps} for warps in (4, 8) if warps != entry.warps]
+    others += [{"stages": stages} for stages in (entry.stages + 1, entry.stages - 1) if stages]
     return [entry._replace(**change) for change in sizes + others]
 
 
+@lru_cache(maxsize=1)
+def _prepared(device: str, tiny: bool, place: int) -> tuple[Entry, Side, Any]:
+    """An entry of `tile_tables`, its call, and the right answer."""
+    torch.manual_seed(0)
+    entry = list(tile_tables(Bench(device, tiny)))[place]
+    make = entry.problem()
+    return entry, make(backend="triton"), make(backend="torch")()
+
+
+def time_tile(device: str, tiny: bool, place: int, candidate: Any) -> Outcome:
+    entry, side, expected = _prepared(device, tiny, place)
+    setting = mock.patch.dict(entry.table, {entry.key: candidate})
+    return Bench(device, tiny).seconds(side, expected, setting, replay=entry.replay)
+
+
+def shown(outcome: Outcome) -> str:
+    return f"failed: {outcome}" if isinstance(outcome, str) else f"{1e3 * outcome:.3g} ms"
+
+
+def fastest(outcomes: dict[Any, Outcome]) -> Any:
+    """None if every candidate failed."""
+    times = {candidate: outcome for candidate, outcome in outcomes.items() if not isinstance(outcome, str)}
+    return min(times, key=times.__getitem__, default=None)
+
+
 def tiles(bench: Bench, only: str) -> None:
-    for name, table, key, make, free in (found for found in tile_tables(bench) if only in found[0]):
-        expected, current = make(backend="torch")(), table[key]
-        times = {
-            entry: bench.seconds(make(backend="triton"), expected, mock.patch.dict(table, {key: entry}))
-            for entry in (current, *neighbours(current, free))
-        }
-        best = min(times, key=times.__getitem__)
-        print(f"{name}[{key!r}] = {best}  # {1e3 * times[best]:.3g} ms; now {1e3 * times[current]:.3g} ms", flush=True)
+    # A bad tile can abort the compiler, or fault in a way that fails every later launch of its process.
+    with closing(Child(CANDIDATE_SECONDS)) as child:
+        for place, entry in enumerate(tile_tables(bench)):
+            if only not in entry.name:
+                continue
+            current, outcomes = entry.table[entry.key], {}
+            for candidate in (current, *neighbours(current, entry.free)):
+                outcomes[candidate] = outcome = child.call(time_tile, bench.device, bench.tiny, place, candidate)
+                if isinstance(outcome, str):
+                    print(f"# {entry.name}[{entry.key!r}]: passed over {candidate}, as {outcome}", flush=True)
+            if (best := fastest(outcomes)) is None:
+                print(f"# {entry.name}[{entry.key!r}]: no candidate worked", flush=True)
+            else:
+                times = f"{shown(outcomes[best])}; now {shown(outcomes[current])}"
+                print(f"{entry.name}[{entry.key!r}] = {best}  # {times}", flush=True)
 
 
 def switch(
     bench: Bench, title: str, sizes: list[int], problem: Callable[[int], Make], now: Callable[[int], str], **sides: Any
 ) -> None:
-    """Each side is the op's keywords and a setting to be in force."""
+    """Each side is the op's keywords and a setting to be in force.
+
+    The sides launch different numbers of kernels, so here Python's share is part of the time.
+    """
     print(f"\n{title}")
     for size in sizes[:1] if bench.tiny else sizes:
         make = problem(size)
         expected = make(backend="torch")()
-        times = {
-            name: bench.seconds(make(**keywords), expected, setting()) for name, (keywords, setting) in sides.items()
-        }
-        shown = ", ".join(f"{name} {1e3 * seconds:.3g} ms" for name, seconds in times.items())
-        print(f"  {size:>7,}: {shown}; adopt {min(times, key=times.__getitem__)}, now {now(size)}", flush=True)
+        outcomes: dict[str, Outcome] = {}
+        for name, (keywords, setting) in sides.items():
+            try:
+                outcomes[name] = bench.seconds(make(**keywords), expected, setting())
+            except Exception as error:
+                outcomes[name] = describe(error)
+        times = ", ".join(f"{name} {shown(outcome)}" for name, outcome in outcomes.items())
+        print(f"  {size:>7,}: {times}; adopt {fastest(outcomes) or 'neither'}, now {now(size)}", flush=True)
 
 
 def switches(bench: Bench) -> None:
@@ -161,9 +220,9 @@ def switches(bench: Bench) -> None:
         print(f"\nThe search's back ends were not compared: {reason}")
         return
     switch(
-        bench, "The search by group size (FAISS_PAIRS in fastdg/matching/nearest.py)", [512, 2048, 8192, 16384],
+        bench, "The search by group size (the choice of FAISS in fastdg/matching/nearest.py)", [512, 2048, 8192, 16384],
         lambda size: bench.search(4 * size, 512, 2),
-        lambda size: "faiss" if own == "triton" and size**2 > nearest.FAISS_PAIRS else own,
+        lambda size: own,
         **{name: ({"backend": name}, nullcontext) for name in (own, "faiss")},
     )  # fmt: skip
 
