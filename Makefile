@@ -2,12 +2,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 OLDEST ?= .venv-oldest
+NEWEST ?= .venv-newest
+NEWEST_PYTHON ?= python3.14
 BIN := $(VENV)/bin
 
 # A change to one of these needs a new install; Python sources are picked up in place.
 BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt) $(shell find csrc -type f)
 
-.PHONY: demo test lint test-oldest test-asan bench tune gpu-check
+.PHONY: demo test lint test-oldest test-newest test-asan bench tune gpu-check
 
 demo: $(VENV)/.core-installed
 	$(BIN)/fastdg train $(ARGS)
@@ -22,6 +24,9 @@ lint: $(VENV)/.dev-installed
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python -m pytest tests/ops tests/kernels $(ARGS)
+
+test-newest:
+	$(MAKE) test PYTHON=$(NEWEST_PYTHON) VENV=$(NEWEST)
 
 # The C++ passes under AddressSanitizer, in a copy of the package that leaves the installed one alone. Needs GCC.
 test-asan: $(VENV)/.dev-installed
@@ -41,8 +46,9 @@ tune:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m bench.tune $(ARGS)
 
 # Offline: uses the packages that PYTHON already has, and installs nothing into it.
+# STEPS='build nccl' runs only those steps, and DEADLINE_SCALE=2 doubles every deadline.
 gpu-check:
-	$(PYTHON) -m bench.gpu_check $(ARGS)
+	$(PYTHON) -m bench.gpu_check $(if $(STEPS),--steps $(STEPS)) $(if $(DEADLINE_SCALE),--deadline-scale $(DEADLINE_SCALE)) $(ARGS)
 
 $(BIN)/pip $(OLDEST)/bin/pip:
 	$(PYTHON) -m venv $(@:/bin/pip=)

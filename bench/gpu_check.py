@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import importlib.util
 import json
+import math
 import os
 import signal
 import subprocess
@@ -16,7 +17,8 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,7 @@ from bench.results import ROOT
 
 GPU_SOURCES = ("kernels/**/*.py", "csrc/**/*.cu", "csrc/**/*.cuh")
 GPU_TESTS, FAISS_TESTS = "tests/gpu/", "tests/gpu/test_faiss.py"
+SET_UP = ("build", "machine")  # These steps run nothing on the GPU.
 
 
 @dataclass(frozen=True)
@@ -45,15 +48,21 @@ def plan(scratch: Path) -> list[Step]:
     install = ["-m", "pip", "install", "--no-build-isolation", "--no-deps", "--no-index", "--no-compile"]
     places = [f"--target={scratch / 'site'}", f"--config-settings=build-dir={scratch / 'build'}"]
     large = f"{GPU_TESTS}test_large_offsets.py"
+    nccl = f"{GPU_TESTS}test_nccl.py"
     bench_options = ["--benchmark-quiet", "--device=cuda", "-k=not sweep", f"--results={scratch / 'rows'}"]
+    apart = [f"--ignore={ROOT / path}" for path in (large, nccl)]
+    # A deadline is there to end a hang. Each leaves room for compiling every kernel afresh on a host with few cores.
     return [
-        Step("build", 60, [*install, *places, str(ROOT)]),
-        Step("machine", 20, ["-m", "bench.machine", str(scratch / "machine.json")]),
-        Step("fastdg check", 50, ["-m", "fastdg", "check"]),
-        Step("GPU tests", 55, [*pytest(GPU_TESTS, workers=4), f"--ignore={ROOT / large}"]),
-        Step("large offsets", 45, pytest(large)),  # one at a time: each takes much of the card's memory
-        Step("op and trainer tests", 100, pytest("tests/ops", "tests/trainer", workers=8), needs_gpu=True),
-        Step("benchmarks", 135, [*pytest("bench/test_ops.py"), *bench_options]),
+        Step("build", 600, [*install, *places, str(ROOT)]),
+        Step("machine", 120, ["-m", "bench.machine", str(scratch / "machine.json")]),
+        Step("fastdg check", 420, ["-m", "fastdg", "check"]),
+        Step("train on arrays", 300, ["-m", "bench.train_check", "arrays"], needs_gpu=True),
+        Step("train on images", 300, ["-m", "bench.train_check", "images"], needs_gpu=True),
+        Step("GPU tests", 900, [*pytest(GPU_TESTS, workers=4), *apart]),
+        Step("NCCL", 420, pytest(nccl)),  # alone, so that a collective that hangs costs no other test
+        Step("large offsets", 420, pytest(large)),  # one at a time: each takes much of the card's memory
+        Step("op and trainer tests", 1800, pytest("tests/ops", "tests/trainer", workers=8), needs_gpu=True),
+        Step("benchmarks", 1800, [*pytest("bench/test_ops.py"), *bench_options]),
     ]
 
 
@@ -107,7 +116,8 @@ def faiss_verdict(tests: outcomes.Outcomes) -> dict[str, str]:
     return {"status": "passed"} if own else {"status": "not run", "reason": "its tests were not reached"}
 
 
-def check(steps: list[Step], scratch: Path) -> dict[str, Any]:
+def check(steps: list[Step], scratch: Path) -> Iterator[dict[str, Any]]:
+    """The report so far, after each step."""
     sources, deadline = source_hash(ROOT), time.monotonic()
     machine: dict[str, Any] = {"cuda": False, "hardware": "unknown", "versions": {}}
     records: dict[str, Any] = {}
@@ -117,45 +127,86 @@ def check(steps: list[Step], scratch: Path) -> dict[str, Any]:
         deadline += step.seconds
         if step.needs_gpu and not machine["cuda"]:
             records[step.name] = {"status": "not run", "reason": "no CUDA device was found"}
-            continue
-        records[step.name], step_tests = run_step(step, deadline - time.monotonic(), scratch)
-        tests |= step_tests
+        else:
+            records[step.name], step_tests = run_step(step, deadline - time.monotonic(), scratch)
+            tests |= step_tests
         if (scratch / "machine.json").exists():
             machine = json.loads((scratch / "machine.json").read_text())
+        passed = [test.startswith(GPU_TESTS) for test, (status, _) in tests.items() if status == "passed"]
+        passed += [name not in SET_UP for name, record in records.items() if record["status"] == "passed"]
+        yield {
+            "date": results.today(),
+            "hardware": machine["hardware"],
+            "versions": machine["versions"],
+            "source_sha256": sources if machine["cuda"] and any(passed) else None,
+            "faiss_gpu": faiss_verdict(tests),
+            "steps": dict(records),
+            "rows": benchmark_rows(tests, scratch),
+        }
 
+
+def benchmark_rows(tests: outcomes.Outcomes, scratch: Path) -> dict[str, Any]:
     rows = {id_: row for path in scratch.glob("rows/*.json") for id_, row in results.load(path)["rows"].items()}
     for test, (status, why) in tests.items():
         if test.startswith("bench/") and test.endswith("]"):  # rows that were cut off could not record themselves
             rows.setdefault(test[test.index("[") + 1 : -1], {"status": status, "reason": why})
-    ran_on_gpu = machine["cuda"] and any(t.startswith(GPU_TESTS) and s == "passed" for t, (s, _) in tests.items())
-    return {
-        "date": results.today(),
-        "hardware": machine["hardware"],
-        "versions": machine["versions"],
-        "source_sha256": sources if ran_on_gpu else None,
-        "faiss_gpu": faiss_verdict(tests),
-        "steps": records,
-        "rows": rows,
-    }
+    return rows
 
 
-def main(argv: list[str] | None = None) -> int:
+def save(report: dict[str, Any], folder: Path, all_steps: list[Step]) -> Path:
+    """Write the report. Steps that it lacks come from this card's earlier file, if that is about the same code."""
+    # A run that reached no GPU must not replace one that did.
+    path = folder / f"gpu-check-{results.slug(report['hardware']) if report['source_sha256'] else 'no-gpu'}.json"
+    earlier = results.load(path) if path.exists() and report["source_sha256"] else {}
+    whole = dict(report)
+    if all(earlier.get(key) == report[key] for key in ("source_sha256", "versions")) and earlier:
+        whole["steps"] = earlier["steps"] | report["steps"]
+        for key, step in (("rows", "benchmarks"), ("faiss_gpu", "GPU tests")):
+            if step not in report["steps"]:
+                whole[key] = earlier[key]
+        whole["note"] = report["note"] or earlier["note"]
+    left_out = {"status": "not run", "reason": "it was not chosen, or not reached"}
+    whole["steps"] = {step.name: whole["steps"].get(step.name, left_out) for step in all_steps}
+    results.save(path, whole)
+    return path
+
+
+def parse(argv: list[str] | None, steps: list[Step]) -> argparse.Namespace:
+    names = [results.slug(step.name) for step in steps]
     parser = argparse.ArgumentParser(prog="make gpu-check", description=__doc__)
     parser.add_argument("--out", type=Path, default=results.FOLDER, help="the folder for the results file")
     parser.add_argument("--note", default="", help="what readers of the figures should know, such as a custom FAISS")
+    parser.add_argument(
+        "--steps", nargs="+", choices=names, default=names, metavar="STEP",
+        help=f"run only these, and machine: {', '.join(names)}",
+    )  # fmt: skip
+    parser.add_argument("--deadline-scale", type=float, default=1.0, metavar="X", help="multiply every deadline by X")
     args = parser.parse_args(argv)
-    args.out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        report = check(plan(Path(scratch)), Path(scratch)) | {"note": args.note}
+    if not 0 < args.deadline_scale < math.inf:
+        parser.error(f"--deadline-scale must be a positive number, got {args.deadline_scale}")
+    return args
 
-    # A run that reached no GPU must not replace one that did.
-    name = results.slug(report["hardware"]) if report["source_sha256"] else "no-gpu"
-    results.save(path := args.out / f"gpu-check-{name}.json", report)
+
+def main(argv: list[str] | None = None) -> int:
+    with tempfile.TemporaryDirectory() as scratch:
+        steps = plan(Path(scratch))
+        args = parse(argv, steps)
+        args.out.mkdir(parents=True, exist_ok=True)
+        chosen = [
+            replace(step, seconds=step.seconds * args.deadline_scale)
+            for step in steps
+            if results.slug(step.name) in (*args.steps, "machine")
+        ]
+        for report in check(chosen, Path(scratch)):
+            report["note"] = args.note
+            if report["source_sha256"]:  # A job that is cut short keeps the steps that it finished.
+                save(report, args.out, steps)
+    path = save(report, args.out, steps)
     print("\n==== summary")
     for step, record in (report["steps"] | {"FAISS GPU": report["faiss_gpu"]}).items():
         counts = ", ".join(f"{count} {kind}" for kind, count in record.get("counts", {}).items())
         print(f"{step:<22}{record['status']:<11}{record.get('reason', counts)}")
-    print(f"Wrote {path}" if report["source_sha256"] else f"No GPU test passed, so {path} vouches for no code")
+    print(f"Wrote {path}" if report["source_sha256"] else f"Nothing passed on a GPU, so {path} vouches for no code")
     broken = any(record["status"] in ("failed", "timed out") for record in report["steps"].values())
     return int(broken or not report["source_sha256"])
 

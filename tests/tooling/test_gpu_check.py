@@ -3,10 +3,14 @@
 import hashlib
 import json
 import os
+import subprocess
+import sys
 
 import pytest
+import torch
+from gpu import test_nccl
 
-from bench import gpu_check, results
+from bench import gpu_check, results, train_check
 from bench.gpu_check import Step
 
 SUITE = """
@@ -33,16 +37,17 @@ def logs(*lines):
     return python("tests", f"import os; open(os.environ['FASTDG_OUTCOMES'], 'w').write({text!r})")
 
 
-def run(monkeypatch, out, *steps):
+def run(monkeypatch, out, *steps, flags=()):
     monkeypatch.setattr(gpu_check, "plan", lambda scratch: list(steps))
-    status = gpu_check.main(["--out", str(out)])
+    status = gpu_check.main(["--out", str(out), *flags])
     (path,) = out.iterdir()
     return status, path.name, results.load(path)
 
 
-def test_the_plan_fits_eight_minutes_and_names_files_that_exist(tmp_path):
+def test_the_plan_leaves_minutes_for_compiling_and_names_files_that_exist(tmp_path):
     steps = gpu_check.plan(tmp_path)
-    assert sum(step.seconds for step in steps) <= 8 * 60 - 10
+    assert all(step.seconds >= 300 for step in steps if step.name != "machine")
+    assert {"NCCL", "train on arrays", "train on images"} <= {step.name for step in steps}
     paths = [word for step in steps for word in step.arguments if word.startswith(str(results.ROOT))]
     assert all(map(os.path.exists, [*paths, results.ROOT / gpu_check.FAISS_TESTS]))
 
@@ -105,3 +110,80 @@ def test_faiss_counts_as_tried_only_if_all_its_tests_pass(outcome):
 def test_a_benchmark_row_that_was_cut_off_is_listed(monkeypatch, tmp_path):
     _, _, report = run(monkeypatch, tmp_path, logs(["bench/test_ops.py::test_row[op-cuda-8]", "not run", "cut off"]))
     assert report["rows"] == {"op-cuda-8": {"status": "not run", "reason": "cut off"}}
+
+
+def test_chosen_steps_run_alone_and_join_an_earlier_run_of_the_same_code(monkeypatch, tmp_path):
+    def statuses(*flags):
+        status, _, report = run(monkeypatch, tmp_path, *steps, flags=flags)
+        return status, [step["status"] for step in report["steps"].values()]
+
+    steps = machine(True), python("Step One", "pass"), python("two", "raise SystemExit(1)"), python("three", "pass")
+    assert statuses("--steps", "step-one") == (0, ["passed", "passed", "not run", "not run"])
+    assert statuses("--steps", "three", "two") == (1, ["passed", "passed", "failed", "passed"])
+    monkeypatch.setattr(gpu_check, "source_hash", lambda root: "other code")
+    assert statuses("--steps", "three") == (0, ["passed", "not run", "not run", "passed"])
+
+
+def test_a_run_that_is_cut_short_keeps_its_finished_steps(monkeypatch, tmp_path):
+    path = tmp_path / "gpu-check-test-card.json"
+    reads = python("reads", f"import json; assert json.load(open({str(path)!r}))['steps']['one']['status'] == 'passed'")
+    assert run(monkeypatch, tmp_path, machine(True), python("one", "pass"), reads)[0] == 0
+
+
+def test_deadlines_scale(monkeypatch, tmp_path):
+    slow = python("slow", "import time; time.sleep(5)", seconds=100)
+    _, _, report = run(monkeypatch, tmp_path, slow, flags=["--deadline-scale", "0.001"])
+    assert report["steps"]["slow"]["status"] == "timed out"
+
+
+@pytest.mark.parametrize("flags", [["--steps", "nope"], ["--deadline-scale", "0"], ["--deadline-scale", "nan"]])
+def test_a_bad_flag_is_refused_before_any_step(flags, monkeypatch, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run(monkeypatch, tmp_path, machine(True), flags=flags)
+    assert "====" not in capsys.readouterr().out
+
+
+def test_make_passes_on_its_variables():
+    command = ["make", "-n", "gpu-check", "STEPS=build nccl", "DEADLINE_SCALE=2"]
+    line = subprocess.check_output(command, cwd=results.ROOT, text=True)
+    assert "--steps build nccl --deadline-scale 2" in line
+
+
+@pytest.mark.parametrize("data", train_check.WRITERS)
+def test_the_training_step_passes_on_the_cpu_through_the_extension(data):
+    pytest.importorskip("fastdg._C")
+    assert train_check.main([data, "--device", "cpu", "--samples", "480"]) == 0
+
+
+def test_the_training_step_fails_on_pytorchs_paths(monkeypatch, capsys):
+    monkeypatch.setenv("FASTDG_BACKEND", "torch")
+    assert train_check.main(["arrays", "--device", "cpu", "--samples", "120"]) == 1
+    assert "match_infonce ran on torch, not on native" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        ({"backends": {"match_infonce": "triton", "match_nearest": "triton"}}, "mix_gather ran on None"),
+        ({"kernel_checks": {"coral": "a wrong answer"}}, "coral failed its trial: a wrong answer"),
+        ({"kernel_checks": {}}, "match_nearest was not tried"),
+        ({"config": {"device": "cpu"}}, "it trained on cpu"),
+        ({"test_accuracy": 0.4}, "accuracy is 0.400"),
+    ],
+)
+def test_the_training_step_names_each_fault_of_a_gpu_run(change, fault):
+    ran = {"match_infonce": "triton", "match_nearest": "triton", "mix_gather": "native"}
+    checks = dict.fromkeys(ran, "passed")
+    good = {"backends": ran, "kernel_checks": checks, "config": {"device": "cuda:0"}, "test_accuracy": 1.0}
+    assert not train_check.faults(good, "arrays", "cuda")
+    assert fault in "\n".join(train_check.faults(good | change, "arrays", "cuda"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_the_nccl_tests_hold_on_gloo(monkeypatch, tmp_path):
+    torch.manual_seed(0)
+    cpu = torch.device("cpu")
+    with test_nccl.one_rank("gloo", tmp_path) as group:
+        for name in test_nccl.LOSSES:
+            test_nccl.test_a_loss_with_a_group_is_the_loss_without(name, torch.float32, group, cpu)
+        test_nccl.test_training_under_ddp_is_training_alone("matchdg", group, cpu, monkeypatch, tmp_path)
