@@ -1,24 +1,25 @@
 """The one place where sample indices become inputs, for training, embedding and evaluation alike."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from itertools import tee
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from fastdg._random import CPU, seeded
+from fastdg._random import CPU
 from fastdg.data.dataset import DomainDataset
+from fastdg.data.transfer import send_together, streamed, tensors_in
+from fastdg.data.workers import Inputs, Job, Reader, Workers, arrays_of, as_tensor
 from fastdg.mixing import mix_gather
-
-Inputs = Any  # a tensor [n, ...], or a dictionary of them
 
 MOST_WORKERS = 8
 FUSED = (torch.uint8, torch.float16, torch.bfloat16, torch.float32)  # what the extension's gather takes
+RESIDENT_SHARE = 1 / 4  # of a GPU's free memory, the most that a data set may take
+UPLOAD_BYTES = 1 << 26  # at a time, so that a memory map is never whole in the host's memory
 
 
 class Pick(NamedTuple):
@@ -28,76 +29,122 @@ class Pick(NamedTuple):
     partners: Tensor | None = None  # whom each sample is mixed with, or -1
     lam: Tensor | None = None
     seed: int | None = None  # given only in training: it turns augmentation on, and fixes it
+    columns: Mapping[str, Tensor] = {}  # small tensors that go to the device with it, such as its labels
 
 
-@dataclass(frozen=True)
 class Loader:
-    """Gives inputs on `device`. Floats and bytes become `dtype`, with their values unchanged; tokens and masks stay."""
+    """Gives inputs on `device`. Floats and bytes become `dtype`, with their values unchanged; tokens and masks stay.
 
-    device: torch.device = CPU
-    dtype: torch.dtype = torch.float32
-    workers: int | None = None  # processes that read a Dataset; by default some if the CPU is not busy training
+    `workers` processes read a Dataset. By default there are some if the CPU is not busy training.
+    """
 
-    def load(self, data: DomainDataset, picks: Sequence[Pick]) -> Iterator[Inputs]:
-        source = _in_memory(data.x)
-        if source is not None and source.device == self.device and source.dtype in FUSED and self.dtype in FUSED:
-            return (self._gather(source, data.positions, pick) for pick in picks)
-        batches = _Batches(data, picks)
-        workers = self._workers(len(picks)) if source is None and not isinstance(data.x, np.ndarray) else 0
-        if workers and any(x.is_cuda for x in tree_leaves(_Batches(data, [Pick(picks[0].samples[:1])])[0])):
-            workers = 0  # A forked process cannot touch a GPU.
-        # With a generator of its own, the loader does not draw from the random state that dropout uses.
-        raw = DataLoader(
-            batches, None, num_workers=workers, collate_fn=_as_it_is, generator=torch.Generator(),
-            pin_memory=self.device.type == "cuda" and workers > 0,
-        )  # fmt: skip
-        return (self._finish(x, pick) for x, pick in zip(self._copied(iter(raw)), picks, strict=True))
+    def __init__(self, device: torch.device = CPU, dtype: torch.dtype = torch.float32, workers: int | None = None):
+        self.device, self.dtype = device, dtype
+        self.workers = _usual_workers(device) if workers is None else workers
+        # Both are by the id of a data set's `x`, which they keep alive.
+        self._resident: dict[int, tuple[Any, Inputs]] = {}
+        self._idle: dict[int, list[Workers]] = {}
+
+    def keep_on_device(self, data: DomainDataset) -> None:
+        """Copy arrays to the GPU until `close`, if they fit, so that a batch is one gather there."""
+        arrays = arrays_of(data.x)
+        if self.device.type != "cuda" or arrays is None or self._on_device(data.x) is not None:
+            return
+        size = sum(len(array) * self._narrowed(as_tensor(array[:1])).nbytes for array in tree_leaves(arrays))
+        if size <= RESIDENT_SHARE * torch.cuda.mem_get_info(self.device)[0]:
+            self._resident[id(data.x)] = data.x, tree_map(self._uploaded, arrays)
+
+    def close(self) -> None:
+        """Free the device's copies and end the workers."""
+        self._resident.clear()
+        self._idle.clear()
+
+    def load(self, data: DomainDataset, picks: Iterable[Pick]) -> Iterator[Inputs]:
+        return (x for x, _ in self.load_with_columns(data, picks))
 
     def in_order(self, data: DomainDataset, batch_size: int) -> Iterator[Inputs]:
         return self.load(data, [Pick(batch) for batch in torch.arange(len(data)).split(batch_size)])
 
-    def _workers(self, batches: int) -> int:
-        spare = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1
-        usual = 0 if self.device.type == "cpu" else max(0, min(MOST_WORKERS, spare))
-        return max(0, min(usual if self.workers is None else self.workers, batches - 1))
-
-    def _gather(self, source: Tensor, positions: Tensor, pick: Pick) -> Tensor:
-        """Gather, mix and convert in one pass over the data set itself."""
-        first = send(positions[pick.samples], self.device)
-        if pick.partners is None or pick.lam is None:
-            return mix_gather(
-                source, first, torch.full_like(first, -1), torch.ones_like(first, dtype=torch.float32), dtype=self.dtype
-            )
-        second = send(torch.where(pick.partners < 0, -1, positions[pick.partners]), self.device)
-        return mix_gather(source, first, second, send(pick.lam, self.device), dtype=self.dtype)
-
-    def _copied(self, batches: Iterator[Inputs]) -> Iterator[Inputs]:
-        """On a GPU, each batch is copied on a side stream while the steps before it are still being computed."""
-        if self.device.type != "cuda":
-            yield from (tree_map(lambda x: x.to(self.device), batch) for batch in batches)
+    def load_with_columns(
+        self, data: DomainDataset, picks: Iterable[Pick]
+    ) -> Iterator[tuple[Inputs, dict[str, Tensor]]]:
+        """Each pick's inputs and its columns. `picks` is read only a few batches ahead."""
+        if (source := self._on_device(data.x)) is not None:
+            for pick in picks:
+                second = (
+                    None if pick.partners is None else data.positions[pick.partners].masked_fill(pick.partners < 0, -1)
+                )
+                yield self._gathered(source, data.positions[pick.samples], second, pick)
             return
-        side = torch.cuda.Stream(self.device)
-        for batch in batches:
-            main = torch.cuda.current_stream(self.device)
-            if any(x.is_cuda for x in tree_leaves(batch)):
-                yield tree_map(lambda x: send(x, self.device), batch)
-                continue
-            with torch.cuda.stream(side):
-                batch = tree_map(lambda x: send(x, self.device), batch)
-            main.wait_stream(side)
-            for x in tree_leaves(batch):
-                x.record_stream(main)
-            yield batch
+        alone = isinstance(picks, Sized) and len(picks) < 2
+        ahead, behind = tee(picks)
+        batches = self._read(data, (_job(data, pick) for pick in ahead), alone)
+        for x, pick in zip(streamed(batches, self.device), behind, strict=True):
+            if pick.partners is None:
+                yield self._converted(x), send_together(pick.columns, self.device)
+            else:  # The partners were read after the samples.
+                mixed = pick.partners >= 0
+                second = torch.where(mixed, len(mixed) + mixed.cumsum(0) - 1, -1)
+                yield self._gathered(x, torch.arange(len(mixed)), second, pick)
 
-    def _finish(self, x: Inputs, pick: Pick) -> Inputs:
-        if isinstance(x, Tensor) and x.dtype == torch.bool:
+    def _on_device(self, x: Any) -> Inputs | None:
+        """The whole of `x` as tensors on the device, if it is there."""
+        if id(x) in self._resident:
+            return self._resident[id(x)][1]
+        if (arrays := arrays_of(x)) is None:
+            return None
+        tensors = tree_map(_shared, arrays)
+        return tensors if all(t is not None and t.device == self.device for t in tree_leaves(tensors)) else None
+
+    def _uploaded(self, array: Tensor | np.ndarray) -> Tensor:
+        first = self._narrowed(as_tensor(array[:1]))
+        whole = torch.empty(array.shape, dtype=first.dtype, device=self.device)
+        rows = max(1, UPLOAD_BYTES // max(1, first.nbytes))
+        for start in range(0, len(array), rows):
+            whole[start : start + rows].copy_(self._narrowed(as_tensor(array[start : start + rows])))
+        return whole
+
+    def _narrowed(self, x: Tensor) -> Tensor:
+        """Float64 is cast before it leaves the host: it is twice the bytes, and some devices refuse it."""
+        return x.to(self.dtype) if x.dtype == torch.float64 and self.device.type != "cpu" else x
+
+    def _read(self, data: DomainDataset, jobs: Iterator[Job], alone: bool) -> Iterator[Inputs]:
+        reader, idle = Reader(data.x), self._idle.setdefault(id(data.x), [])
+        if idle:
+            workers = idle.pop()
+        elif alone or not self.workers or arrays_of(data.x) is not None or _gives_cuda(reader, data):
+            yield from (tree_map_only(Tensor, self._narrowed, reader[job]) for job in jobs)
+            return
+        else:
+            workers = Workers(reader, self.workers, pin=self.device.type == "cuda")
+        yield from (tree_map_only(Tensor, self._narrowed, batch) for batch in workers.read(jobs))
+        idle.append(workers)
+
+    def _gathered(
+        self, source: Inputs, first: Tensor, second: Tensor | None, pick: Pick
+    ) -> tuple[Inputs, dict[str, Tensor]]:
+        """Gather, mix and convert in one pass over `source`."""
+        if second is None or pick.lam is None:
+            second, lam = torch.full_like(first, -1), torch.ones(len(first))
+        else:
+            lam = pick.lam
+        columns = send_together({**pick.columns, "(first)": first, "(second)": second, "(lam)": lam}, self.device)
+        first, second, lam = (columns.pop(name) for name in ("(first)", "(second)", "(lam)"))
+
+        def gather(stored: Tensor) -> Tensor:
+            if stored.dtype == torch.bool and stored is source:
+                stored = stored.view(torch.uint8)
+            if pick.partners is not None or (stored.dtype in FUSED and self.dtype in FUSED):
+                return mix_gather(stored, first, second, lam, dtype=self.dtype)
+            rows = stored.index_select(0, first)
+            return rows.to(self.dtype) if is_mixable(rows) else rows
+
+        return tree_map_only(Tensor, gather, source), columns
+
+    def _converted(self, x: Inputs) -> Inputs:
+        if isinstance(x, Tensor) and x.dtype == torch.bool:  # Alone it is an input; in a dictionary, a mask.
             x = x.byte()
-        if pick.partners is None or pick.lam is None:
-            return tree_map(lambda v: v.to(self.dtype) if is_mixable(v) else v, x)
-        mixed = pick.partners >= 0
-        first, second = torch.arange(len(mixed)), torch.where(mixed, len(mixed) + mixed.cumsum(0) - 1, -1)
-        rest = [send(column, self.device) for column in (first, second, pick.lam)]
-        return tree_map(lambda v: mix_gather(v, rest[0], rest[1], rest[2], dtype=self.dtype), x)
+        return tree_map_only(Tensor, lambda v: v.to(self.dtype) if is_mixable(v) else v, x)
 
 
 def is_mixable(x: Tensor) -> bool:
@@ -114,54 +161,24 @@ def input_shape(data: DomainDataset) -> list[int]:
     return list(tree_leaves(first_input(data))[0].shape[1:])
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy to `device` without waiting for the work that is queued on a GPU."""
-    if device.type == "cuda" and tensor.device.type == "cpu":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+def _usual_workers(device: torch.device) -> int:
+    spare = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1
+    return 0 if device.type == "cpu" else max(0, min(MOST_WORKERS, spare))
 
 
-def _in_memory(x: Any) -> Tensor | None:
-    if isinstance(x, np.ndarray) and x.flags.writeable and x.flags.aligned and x.dtype.isnative and min(x.strides) >= 0:
-        return torch.from_numpy(x)
-    return x.detach() if isinstance(x, Tensor) else None
+def _job(data: DomainDataset, pick: Pick) -> Job:
+    samples = pick.samples if pick.partners is None else torch.cat([pick.samples, pick.partners[pick.partners >= 0]])
+    return Job(data.positions[samples].numpy(), pick.seed)
 
 
-class _Batches(Dataset[Inputs]):
-    """Item i is pick i's samples and then their partners, as they are stored."""
-
-    def __init__(self, data: DomainDataset, picks: Sequence[Pick]) -> None:
-        self.x, self.positions, self.picks = data.x, data.positions, picks
-
-    def __len__(self) -> int:
-        return len(self.picks)
-
-    def __getitem__(self, index: int) -> Inputs:
-        samples, partners, _, seed = self.picks[index]
-        rows = self.positions[samples if partners is None else torch.cat([samples, partners[partners >= 0]])]
-        if isinstance(self.x, Tensor):
-            return self.x.detach().index_select(0, send(rows, self.x.device))
-        if isinstance(self.x, np.ndarray):  # a memory map reads only the rows asked for
-            return torch.from_numpy(np.asarray(self.x[rows.numpy()], self.x.dtype.newbyteorder("=")))
-        # Whatever a Dataset draws depends on the batch alone: not on the number of workers, nor on a resume.
-        with seeded("load", int(rows[0]) if seed is None else seed):
-            read = self.x.augmented if seed is not None and hasattr(self.x, "augmented") else self.x.__getitem__
-            return _stack([read(row) for row in rows.tolist()])
+def _gives_cuda(reader: Reader, data: DomainDataset) -> bool:
+    """A forked process cannot touch a GPU."""
+    return any(x.is_cuda for x in tensors_in(reader[Job(data.positions[:1].numpy(), None)]))
 
 
-def _stack(items: list[Any]) -> Inputs:
-    inputs = [item[0] if isinstance(item, tuple | list) else item for item in items]
-    if isinstance(inputs[0], Mapping):  # Tokenisers give lists of numbers, in a mapping of their own.
-        return {key: _stack([torch.as_tensor(item[key]) for item in inputs]) for key in inputs[0]}
-    if not isinstance(inputs[0], Tensor | np.ndarray):
-        raise TypeError(
-            "x must give tensors, arrays or dictionaries of them, or tuples that start with one, "
-            f"got {type(inputs[0]).__name__}"
-        )
-    if len(shapes := {tuple(x.shape) for x in inputs}) > 1:
-        raise ValueError(f"x must give inputs of one shape, so pad or resize them; got {min(shapes)} and {max(shapes)}")
-    return default_collate(inputs)
-
-
-def _as_it_is(batch: Inputs) -> Inputs:
-    return batch
+def _shared(x: Tensor | np.ndarray) -> Tensor | None:
+    """`x` as a tensor, if that takes no copy."""
+    if isinstance(x, Tensor):
+        return x.detach()
+    usable = x.flags.writeable and x.flags.aligned and x.dtype.isnative and min(x.strides) >= 0
+    return torch.from_numpy(x) if usable else None

@@ -112,5 +112,5 @@ def evaluate(
     each gets the whole result.
     """
     check_model_and_data(model, data)
-    seen = observe(model, data, replace(Runtime.of(model), workers=workers, ranks=Ranks.of(group)), measures)
+    seen = observe(model, data, replace(Runtime.of(model, workers), ranks=Ranks.of(group)), measures)
     return seen.scores() | (measure(seen) if measures else {})

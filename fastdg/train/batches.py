@@ -7,14 +7,15 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from fastdg._random import seed_for
+from fastdg._ranks import SizedGroup
 from fastdg.data import DomainDataset
-from fastdg.data.loading import Inputs, Pick, send
+from fastdg.data.loading import Pick
+from fastdg.data.workers import Inputs
 from fastdg.train.runtime import Runtime
 
 
@@ -75,7 +76,8 @@ class Batch:
     progress: float  # the share of the stage that is done once this step is
     count: int  # n, or 0 with a stand-in
     weight: float  # of one sample, so that the ranks' sums average to the mean over all their samples
-    group: dist.ProcessGroup | None  # for the losses that compare samples
+    group: SizedGroup | None  # for the losses that compare samples
+    row_group: SizedGroup | None  # for those that compare rows
 
     def by_row(self, values: Tensor) -> Tensor:
         """Arrange per-sample `values` `[n, ...]` as matched rows `[B, K, ...]`, to be used with `mask`."""
@@ -102,33 +104,38 @@ def load_batches(
 
     Masks and counts are worked out on the CPU, so no step waits for a GPU.
     """
-    ranks, device = runtime.ranks, runtime.device
-    wholes = [len(draw.indices()) for draw in draws] if ranks.world > 1 else None
-    own = draws if wholes is None else [draw.share(ranks.rank, ranks.world) for draw in draws]
-    indices = [draw.indices() for draw in own]
-    counts = [len(index) for index in indices]
-    for i in (i for i, count in enumerate(counts) if not count):
-        indices[i] = draws[i].indices()[:1]
-        mixing = draws[i].mixing
-        stand_in = replace(own[i], mixing=mixing and Mixing(mixing.partners[:1], mixing.lam[:1], mixing.on_inputs))
-        own = [*own[:i], stand_in, *own[i + 1 :]]
-    picks = [
-        _pick(index, draw.mixing, seed_for(seed, ranks.rank, step))
-        for index, draw, step in zip(indices, own, steps, strict=True)
-    ]
+    ranks = runtime.ranks
+    shares = [[draw.share(rank, ranks.world) for rank in range(ranks.world)] for draw in draws]
 
-    for i, x in enumerate(runtime.loader.load(data, picks)):
-        draw, index, partners = own[i], indices[i], None
-        columns = (data.labels[index], data.domains[index], draw.slots(), draw.rows >= 0)
-        labels, domains, slots, mask = (send(column, device) for column in columns)
-        if draw.mixing:
-            x, theirs = (x, None) if draw.mixing.on_inputs else _halves(x)
-            partners = Partners(
-                send(data.labels[_or_own(index, draw.mixing)], device), send(draw.mixing.lam, device), theirs
-            )
-        weight = 1 / counts[i] if wholes is None else ranks.world / wholes[i]
-        progress = (steps[i] + 1) / total
-        yield Batch(x, labels, domains, slots, mask, partners, steps[i], progress, counts[i], weight, ranks.group)
+    def pick(i: int) -> Pick:
+        draw = shares[i][ranks.rank]
+        index, mixing = draw.indices(), draw.mixing
+        if not len(index):
+            index, whole = draws[i].indices()[:1], draws[i].mixing
+            mixing = whole and Mixing(whole.partners[:1], whole.lam[:1], whole.on_inputs)
+        columns = {"labels": data.labels[index], "domains": data.domains[index]}
+        columns |= {"slots": draw.slots(), "mask": draw.rows >= 0}
+        if mixing:
+            columns |= {"partner_labels": data.labels[_or_own(index, mixing)], "lam": mixing.lam}
+        return _pick(index, mixing, seed_for(seed, ranks.rank, steps[i]))._replace(columns=columns)
+
+    for i, (x, columns) in enumerate(runtime.loader.load_with_columns(data, map(pick, range(len(draws))))):
+        partners = None
+        if mixing := draws[i].mixing:
+            x, theirs = (x, None) if mixing.on_inputs else _halves(x)
+            partners = Partners(columns.pop("partner_labels"), columns.pop("lam"), theirs)
+        counts = [len(share.indices()) for share in shares[i]]
+        yield Batch(
+            x=x,
+            partners=partners,
+            step=steps[i],
+            progress=(steps[i] + 1) / total,
+            count=counts[ranks.rank],
+            weight=ranks.world / sum(counts),
+            group=ranks.group and SizedGroup(ranks.group, counts),
+            row_group=ranks.group and SizedGroup(ranks.group, [len(share.rows) for share in shares[i]]),
+            **columns,
+        )
 
 
 def _or_own(samples: Tensor, mixing: Mixing) -> Tensor:

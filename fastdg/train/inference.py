@@ -28,7 +28,9 @@ def infer(module: nn.Module, data: DomainDataset, runtime: Runtime) -> Iterator[
             yield outputs[: len(share)]
 
 
-def first_output(module: nn.Module, data: DomainDataset, runtime: Runtime) -> Tensor:
+def first_output(
+    module: nn.Module, data: DomainDataset, runtime: Runtime, precision: torch.dtype = torch.float32
+) -> Tensor:
     """For a batch of the first sample, in this process alone."""
-    (outputs,) = infer(module, data.subset(torch.tensor([0])), Runtime(runtime.device, runtime.dtype))
+    (outputs,) = infer(module, data.subset(torch.tensor([0])), Runtime(runtime.loader, precision))
     return outputs

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, is_dataclass, replace
+from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +22,18 @@ from fastdg.models.storage import encode_model
 from fastdg.train import checkpoint
 from fastdg.train.classes import output_classes, with_classes
 from fastdg.train.evaluation import Observed, observe
+from fastdg.train.inference import first_output
 from fastdg.train.loop import Loop
 from fastdg.train.measures import measures
 from fastdg.train.methods import METHODS
+from fastdg.train.ranks import SharedClock
 from fastdg.train.rundir import MODEL, RunDirectory
 from fastdg.train.runtime import Runtime
 from fastdg.train.settings import Settings
 from fastdg.train.stage import ClassifierStage, Method
+from fastdg.train.trials import try_kernels
 
 Record = dict[str, Any]
-
-CLOCK_STEPS = 50  # Ranks agree this often on whether a checkpoint is due, because asking waits for the device.
 
 
 class Run:
@@ -80,8 +81,11 @@ class Run:
                 self.ranks.copy_first(model)
             self.stages = deque(method.stages(model, self.data, settings.epochs))
         self.state = self.stages[-1].state
+        self.ops = ("mix_gather", *getattr(method, "ops", ()))
+        self.kernel_checks: dict[str, str] = {}
         self.loop: Loop | None = None
         self.position, self.saved_at = 0, time.monotonic()
+        self.clock = SharedClock(self.ranks)
         self.best_weights = _snapshot(model)
 
     def _identity(self) -> dict[str, Any]:
@@ -109,6 +113,7 @@ class Run:
         self.write(lambda directory: directory.write_history(self.history))
 
     def close(self) -> None:
+        self.runtime.loader.close()
         if self.directory is not None:
             self.directory.close()
 
@@ -123,6 +128,7 @@ class Run:
     def train(self, verbose: bool = False) -> None:
         """Train every stage. However that ends, the model has the best weights so far."""
         try:
+            self._prepare_device()
             while self.loop or self.stages:
                 if self.loop is None:
                     self.loop = self._next_loop()
@@ -133,6 +139,17 @@ class Run:
         finally:
             self.loop = None
             self.model.load_state_dict(self.best_weights)
+
+    def _prepare_device(self) -> None:
+        runtime = self.runtime
+        if runtime.device.type != "cuda":
+            return
+        if runtime.loader.dtype != torch.float64:  # which no kernel serves
+            features = first_output(self.model.featurizer, self.data, runtime, runtime.precision)
+            self.kernel_checks = try_kernels(self.ops, runtime.device, features.dtype, features.numel(), self.ranks)
+        for part in (self.data, self.val):
+            if part is not None:
+                runtime.loader.keep_on_device(part)
 
     def _next_loop(self) -> Loop:
         return Loop(self.stages.popleft(), self.settings, self.runtime, self.path)
@@ -160,12 +177,10 @@ class Run:
 
     def _observe(self, model: Classifier, data: DomainDataset, detail: bool) -> Observed:
         with self.runtime.seeded(self.settings.seed, "evaluation"):
-            return observe(model, data, replace(self.runtime, precision=torch.float32), detail)
+            return observe(model, data, self.runtime.for_evaluation(), detail)
 
     def _save_if_due(self, loop: Loop) -> None:
-        if self.path is None or (self.ranks.world > 1 and loop.step % CLOCK_STEPS):
-            return
-        if self.ranks.on_first(lambda: time.monotonic() - self.saved_at >= 60 * self.settings.checkpoint_minutes):
+        if self.path is not None and self.clock.has_passed(self.saved_at + 60 * self.settings.checkpoint_minutes):
             self._save(loop)
 
     def _save(self, loop: Loop) -> None:
@@ -204,6 +219,7 @@ class Run:
             "config": self.config,
             "classes": self.model.classes,
             "backends": dict(_backends.used),
+            "kernel_checks": self.kernel_checks,
             "best_epoch": self.best["epoch"],
             **{f"{name}_accuracy": scores and scores["accuracy"] for name, scores in splits.items()},
             "worst_group_accuracy": splits["test"] and splits["test"]["worst_group_accuracy"],

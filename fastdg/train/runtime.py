@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import torch
@@ -27,33 +27,35 @@ PRECISIONS = {
 
 @dataclass(frozen=True)
 class Runtime:
-    device: torch.device
-    dtype: torch.dtype  # of the weights, and so of the inputs
+    loader: Loader  # which knows the device, and the dtype of the weights and so of the inputs
     precision: torch.dtype = torch.float32  # of autocast; float32 turns it off
-    workers: int | None = None
     ranks: Ranks = field(default_factory=Ranks)
 
-    def __post_init__(self) -> None:
-        if self.workers is not None:
-            check_integer("workers", self.workers, minimum=0)
+    @property
+    def device(self) -> torch.device:
+        return self.loader.device
 
     @staticmethod
-    def of(model: nn.Module) -> Runtime:
+    def of(model: nn.Module, workers: int | None = None) -> Runtime:
         """The model as it is, in this process alone and without autocast."""
+        if workers is not None:
+            check_integer("workers", workers, minimum=0)
         tensors = (t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point())
         first = next(tensors, torch.empty(0))
-        return Runtime(first.device, first.dtype)
+        return Runtime(Loader(first.device, first.dtype, workers))
 
     @staticmethod
     def choose(
         model: nn.Module, device: str | torch.device | None, precision: str, workers: int | None = None
     ) -> Runtime:
         """Resolve the user's choices, and join the other ranks. A model on the CPU goes to a GPU if there is one."""
-        current = Runtime.of(model)
+        current = Runtime.of(model, workers)
         if device is None:
             device = "cuda" if current.device.type == "cpu" and torch.cuda.is_available() else current.device
-        if str(device) == "cuda" and launched() and "LOCAL_RANK" in os.environ:
-            device = f"cuda:{os.environ['LOCAL_RANK']}"
+            if str(device) in ("cuda", "cuda:0"):  # `model.cuda()` puts every rank's model there.
+                device = _own_gpu() or device
+        elif str(device) == "cuda":
+            device = _own_gpu() or device
         try:
             device = torch.empty(0, device=device).device
         except (RuntimeError, AssertionError, ImportError) as error:
@@ -63,11 +65,11 @@ class Runtime:
             precision = "bfloat16" if native else "float32"
         if precision not in PRECISIONS:
             raise ValueError(f"precision must be auto, float32, bfloat16 or float16, got {precision!r}")
-        return Runtime(device, current.dtype, PRECISIONS[precision], workers, Ranks.join(device))
+        return Runtime(Loader(device, current.loader.dtype, workers), PRECISIONS[precision], Ranks.join(device))
 
-    @property
-    def loader(self) -> Loader:
-        return Loader(self.device, self.dtype, self.workers)
+    def for_evaluation(self) -> Runtime:
+        """A GPU evaluates in the run's precision. A CPU gains little from it, and keeps float32."""
+        return self if self.device.type == "cuda" else replace(self, precision=torch.float32)
 
     @property
     def hide_progress(self) -> bool | None:
@@ -80,3 +82,10 @@ class Runtime:
 
     def seeded(self, *key: int | str) -> AbstractContextManager[None]:
         return _random.seeded(*key, device=self.device)
+
+
+def _own_gpu() -> str | None:
+    """This rank's GPU, if there are ranks. Where a scheduler shows each rank one GPU, that is the one."""
+    if not launched() or "LOCAL_RANK" not in os.environ:
+        return None
+    return "cuda:0" if torch.cuda.device_count() == 1 else f"cuda:{os.environ['LOCAL_RANK']}"

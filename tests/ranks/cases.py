@@ -103,7 +103,7 @@ def resume_case(group, folder):
 
     whole, step = train("whole"), Loop.step_on
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(run, "CLOCK_STEPS", 2)
+        patch.setattr(run.SharedClock, "FIRST_QUESTION", 2)
         patch.setattr(Loop, "step_on", stop)
         train("cut")
     return [torch.equal(value, whole[name]) for name, value in train("cut").items()]

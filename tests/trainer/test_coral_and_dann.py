@@ -11,7 +11,7 @@ from fastdg.train.runtime import Runtime
 
 def batches(stage, data, size=32):
     draws = stage.draws(size, torch.Generator().manual_seed(0))
-    return list(load_batches(data, draws, range(len(draws)), len(draws), Runtime(torch.device("cpu"), torch.float32)))
+    return list(load_batches(data, draws, range(len(draws)), len(draws), Runtime.of(torch.nn.Identity())))
 
 
 @pytest.mark.parametrize("method", [CORAL(), DANN(), DANN(alternate=True)], ids=repr)

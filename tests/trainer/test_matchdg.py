@@ -12,7 +12,7 @@ from fastdg.train.methods import matchdg
 from fastdg.train.overlap import match_measures
 from fastdg.train.runtime import Runtime
 
-CPU = Runtime(torch.device("cpu"), torch.float32)
+CPU = Runtime.of(torch.nn.Identity())
 
 
 def test_absent_samples_are_not_loaded_and_rows_line_up():
@@ -119,3 +119,21 @@ def test_approximate_matching_reports_its_recall(data, make_model):
         ]
         == 1
     )
+
+
+@pytest.mark.parametrize("domains", [5, 33, 200])
+def test_the_default_batch_is_bounded_whatever_the_number_of_domains(domains):
+    count, seen, largest = 70 * domains, set(), [0]
+
+    class Watched(torch.nn.Linear):
+        def forward(self, x):
+            if self.training:
+                largest.append(len(x))
+                seen.update(x[:, 0].tolist())
+            return super().forward(x / count)
+
+    data = DomainDataset(torch.arange(count)[:, None].float(), torch.arange(count) % 2, torch.arange(count) // 70)
+    model = Classifier(Watched(1, 4), torch.nn.Linear(4, 2))
+    fit(model, data, MatchDG(contrastive_epochs=1), 1, val=0)
+    assert 300 < max(largest) <= 384
+    assert len(seen) == count

@@ -7,7 +7,7 @@ from fastdg import Classifier, DomainDataset, LISAMethod, MixupMethod, _backends
 from fastdg.train.batches import load_batches
 from fastdg.train.runtime import Runtime
 
-CPU = Runtime(torch.device("cpu"), torch.float32)
+CPU = Runtime.of(torch.nn.Identity())
 
 
 def epoch(method, model, data, size=30):

@@ -24,6 +24,8 @@ class CORAL:
         default="domainbed", metadata={"help": "domainbed also aligns the means"}
     )
 
+    ops = ("coral",)
+
     def __post_init__(self) -> None:
         check_choices(self)
         check_number("penalty", self.penalty, allow_zero=True)

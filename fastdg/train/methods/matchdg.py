@@ -20,6 +20,7 @@ from fastdg.train.sampling import shuffled
 from fastdg.train.stage import ClassifierStage, Embed, Stage
 
 PENALTY, LARGEST_TERM = 0.1, 0.2  # The default weight, which is lowered on any step where the term would be larger.
+WIDEST_ROW = 16  # A row of a wider table gives a step this many of its samples, drawn afresh in each epoch.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +60,12 @@ class MatchDG:
         if self.approximate and self.matching != "nearest":
             raise ValueError(f"approximate applies to nearest matching, not {self.matching}")
 
+    @property
+    def ops(self) -> tuple[str, ...]:
+        if self.matching in ("random", "objects"):
+            return ("match_distance",)
+        return "match_infonce", f"match_{self.matching}", "match_distance"
+
     def stages(self, model: Classifier, data: DomainDataset, epochs: int) -> list[Stage]:
         if len(domains := data.present_domains()) < 2:
             raise ValueError(f"MatchDG needs at least two training domains, got only {domains[0]!r}")
@@ -97,17 +104,19 @@ class ContrastiveStage(Stage):
         self.featurizer = featurizer
 
     def batch_size(self, asked: int | None) -> int:
-        return self.method.contrastive_batch_size or super().batch_size(asked)
+        return self.method.contrastive_batch_size or asked or _rows_within(self, most_rows=64, most_inputs=384)
 
     def draws(self, batch_size: int, generator: torch.Generator) -> list[Draw]:
-        table = self.state["table"]
+        table = _narrowed(self.state["table"], generator)
         return [Draw(rows=table[rows]) for rows in shuffled(len(table), batch_size, generator)]
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         features = batch.by_row(self.featurizer(batch.x).flatten(1))
         labels = batch.by_row(batch.labels)[:, 0]
         return {
-            "match_infonce": match_infonce(features, labels, tau=self.method.tau, mask=batch.mask, group=batch.group)
+            "match_infonce": match_infonce(
+                features, labels, tau=self.method.tau, mask=batch.mask, group=batch.row_group
+            )
         }
 
     def between_epochs(self, done: int, embed: Embed) -> dict[str, float]:
@@ -135,10 +144,10 @@ class MatchedStage(ClassifierStage):
         self.method = method
 
     def batch_size(self, asked: int | None) -> int:
-        return asked or 16
+        return asked or _rows_within(self, most_rows=16, most_inputs=96)
 
     def draws(self, batch_size: int, generator: torch.Generator) -> list[Draw]:
-        table = self.state["table"]
+        table = _narrowed(self.state["table"], generator)
         rows = shuffled(len(table), batch_size, generator)
         # Where few objects are known the table is short: go through it again, or steps would take too many samples.
         while len(rows) * batch_size * table.shape[1] < len(self.data):
@@ -148,7 +157,9 @@ class MatchedStage(ClassifierStage):
 
     def losses(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
         values = outputs.logits if self.method.penalty_on == "logits" else outputs.features.flatten(1)
-        distance = match_distance(batch.by_row(values), metric=self.method.metric, mask=batch.mask, group=batch.group)
+        distance = match_distance(
+            batch.by_row(values), metric=self.method.metric, mask=batch.mask, group=batch.row_group
+        )
         weight: float | Tensor | None = self.method.penalty
         if weight is None:  # A ResNet's distances are in the hundreds, and at a fixed weight drown the cross-entropy.
             weight = (LARGEST_TERM / distance.detach()).clamp(max=PENALTY)
@@ -156,6 +167,18 @@ class MatchedStage(ClassifierStage):
 
     def between_epochs(self, done: int, embed: Embed) -> dict[str, float]:
         return _table_figures(self)
+
+
+def _rows_within(stage: Stage, most_rows: int, most_inputs: int) -> int:
+    return min(most_rows, most_inputs // min(stage.state["table"].shape[1], WIDEST_ROW))
+
+
+def _narrowed(table: Tensor, generator: torch.Generator) -> Tensor:
+    """At most `WIDEST_ROW` columns, holding a random choice of each row's samples."""
+    if table.shape[1] <= WIDEST_ROW:
+        return table
+    luck = torch.rand(table.shape, generator=generator).masked_fill_(table < 0, -1)
+    return table.gather(1, luck.topk(WIDEST_ROW).indices)
 
 
 def _table_figures(stage: Stage) -> dict[str, float]:

@@ -1,0 +1,100 @@
+"""Reading batches from where the inputs are stored, in this process or in others that last from pass to pass."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+from torch.utils.data import DataLoader, Dataset, Sampler, StackDataset, default_collate
+
+from fastdg._random import seeded
+
+Inputs = Any  # a tensor [n, ...], or a dictionary of them
+
+
+class Job(NamedTuple):
+    """One batch to read. Its rows are an array, since a tensor takes a file descriptor on its way to a worker."""
+
+    rows: np.ndarray
+    seed: int | None  # given only in training: it turns augmentation on, and fixes it
+
+
+def arrays_of(x: Any) -> Any:
+    """`x` as a tensor, an array or a dictionary of them, or None if it has to be read an item at a time."""
+    if isinstance(x, Tensor | np.ndarray):
+        return x
+    parts = x.datasets if type(x) is StackDataset else None
+    if isinstance(parts, dict) and all(isinstance(part, Tensor | np.ndarray) for part in parts.values()):
+        return parts
+    return None
+
+
+def as_tensor(rows: Tensor | np.ndarray) -> Tensor:
+    """In this machine's byte order, and sharing memory where torch can."""
+    if isinstance(rows, Tensor):
+        return rows.detach()
+    return torch.from_numpy(np.require(rows, rows.dtype.newbyteorder("="), ["C", "A", "W", "E"]))
+
+
+class Reader(Dataset[Inputs]):
+    """Gives a job's rows as they are stored."""
+
+    def __init__(self, x: Any) -> None:
+        self.x = x
+
+    def __getitem__(self, job: Job) -> Inputs:
+        if (arrays := arrays_of(self.x)) is not None:  # A memory map reads only the rows that are asked for.
+            return tree_map(lambda array: as_tensor(array[job.rows]), arrays)
+        # Whatever a Dataset draws depends on the batch alone: not on the number of workers, nor on a resume.
+        with seeded("load", int(job.rows[0]) if job.seed is None else job.seed):
+            read = self.x.augmented if job.seed is not None and hasattr(self.x, "augmented") else self.x.__getitem__
+            return _stack([read(row) for row in job.rows.tolist()])
+
+
+class Workers:
+    """Processes that read one `x`. They start at the first pass, serve one pass at a time, and end with this object."""
+
+    def __init__(self, reader: Reader, count: int, pin: bool) -> None:
+        self.jobs = _Jobs()
+        # With a generator of its own, the loader does not draw from the random state that dropout uses.
+        self.loader = DataLoader(
+            reader,
+            batch_size=None,
+            sampler=self.jobs,
+            num_workers=count,
+            collate_fn=_as_it_is,
+            pin_memory=pin,
+            generator=torch.Generator(),
+            persistent_workers=True,
+        )
+
+    def read(self, jobs: Iterator[Job]) -> Iterator[Inputs]:
+        self.jobs.current = jobs
+        return iter(self.loader)
+
+
+class _Jobs(Sampler[Job]):
+    current: Iterator[Job]
+
+    def __iter__(self) -> Iterator[Job]:
+        return self.current
+
+
+def _stack(items: list[Any]) -> Inputs:
+    inputs = [item[0] if isinstance(item, tuple | list) else item for item in items]
+    if isinstance(inputs[0], Mapping):  # Tokenisers give lists of numbers, in a mapping of their own.
+        return {key: _stack([torch.as_tensor(item[key]) for item in inputs]) for key in inputs[0]}
+    if not isinstance(inputs[0], Tensor | np.ndarray):
+        raise TypeError(
+            "x must give tensors, arrays or dictionaries of them, or tuples that start with one, "
+            f"got {type(inputs[0]).__name__}"
+        )
+    if len(shapes := {tuple(x.shape) for x in inputs}) > 1:
+        raise ValueError(f"x must give inputs of one shape, so pad or resize them; got {min(shapes)} and {max(shapes)}")
+    return default_collate(inputs)
+
+
+def _as_it_is(batch: Inputs) -> Inputs:
+    return batch

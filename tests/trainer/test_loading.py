@@ -1,0 +1,70 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from fastdg import DomainDataset
+from fastdg.data.loading import Loader, Pick
+
+
+class ProcessIds:
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return torch.tensor([index, os.getpid()])
+
+
+def test_workers_last_from_pass_to_pass_and_end_with_the_loader():
+    data, loader = DomainDataset(ProcessIds(), [0] * 8, [0] * 8), Loader(workers=2)
+    first, second = (torch.cat(list(loader.in_order(data, 2))) for _ in range(2))
+    workers = set(first[:, 1].tolist())
+    assert len(workers - {os.getpid()}) == 2 and set(second[:, 1].tolist()) == workers
+    loader.close()
+    for worker in workers:
+        with pytest.raises(ProcessLookupError):
+            os.kill(worker, 0)
+
+
+def test_a_pass_inside_another_leaves_it_whole():
+    data, loader = DomainDataset(ProcessIds(), [0] * 8, [0] * 8), Loader(workers=1)
+    outer = []
+    for batch in loader.in_order(data, 2):
+        outer += batch[:, 0].tolist()
+        assert torch.cat(list(loader.in_order(data, 4)))[:, 0].tolist() == list(range(8))
+    assert outer == list(range(8))
+
+
+MANY_STEPS = """
+import multiprocessing, resource, torch
+from torch.utils.data import TensorDataset
+from fastdg import DomainDataset
+from fastdg.data.loading import Loader, Pick
+multiprocessing.set_start_method("forkserver")
+resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+data = DomainDataset(TensorDataset(torch.arange(400.0)[:, None]), [0] * 400, [0] * 400)
+print(sum(int(x) for x in Loader(workers=1).load(data, [Pick(torch.tensor([i])) for i in range(400)])))
+"""
+
+
+def test_workers_that_are_not_forked_take_no_descriptor_for_each_step():
+    result = subprocess.run([sys.executable, "-c", MANY_STEPS], capture_output=True, text=True, timeout=120)
+    assert result.stdout.strip() == str(sum(range(400))), result.stderr
+
+
+@pytest.mark.parametrize("store", [np.asarray, list])
+def test_float64_is_cast_before_it_reaches_a_device(store):
+    class Arrivals(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.is_meta:
+                seen.add(result.dtype)
+            return result
+
+    seen, data = set(), DomainDataset(store(np.ones((4, 3))), [0] * 4, [0] * 4)
+    with Arrivals():
+        list(Loader(torch.device("meta")).load(data, [Pick(torch.arange(2))]))
+    assert seen == {torch.float32}
