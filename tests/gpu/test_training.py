@@ -1,48 +1,95 @@
 """The trainer's paths that differ on a GPU."""
 
+import json
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
-from torch import nn
+from gpu.problems import EVERY_METHOD, problem, three_steps
+from steps import around_steps, waits_by_step
 
 import fastdg
-from fastdg.train.loop import Loop
+from fastdg.cli import main
+
+every_method = pytest.mark.parametrize("method", EVERY_METHOD.values(), ids=list(EVERY_METHOD))
 
 
-class Net(nn.Sequential):
-    def forward(self, x):
-        return super().forward(x["x"] if isinstance(x, dict) else x)
+def trained(method, device, wrap=lambda x: x, **options):
+    """The loss terms, and how far each weight moved. Under SGD a rounding error stays one; Adam would magnify it."""
+    model, data = problem(wrap)
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    options |= three_steps(method) | {"optimizer": partial(torch.optim.SGD, lr=0.05), "precision": "float32"}
+    history = fastdg.fit(model, data, method, device=device, **options)
+    assert model.head.weight.device.type == device
+    moves = {name: weight.cpu() - before[name] for name, weight in model.state_dict().items()}
+    assert moves["head.weight"].norm() > 0.01
+    return [{key: value for key, value in record.items() if key != "stage"} for record in history], moves
 
 
-def problem(wrap=lambda x: x):
-    index = torch.arange(300)
-    data = fastdg.DomainDataset(wrap(4 * torch.eye(8)[index % 3] + torch.randn(300, 8)), index % 3, index // 100)
-    return fastdg.Classifier(Net(nn.Linear(8, 32), nn.BatchNorm1d(32)), nn.Linear(32, 3)), data
+@every_method
+def test_a_method_trains_as_it_does_on_the_cpu(method):
+    torch.testing.assert_close(trained(method, "cuda"), trained(method, "cpu"), rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("method", [fastdg.MatchDG(contrastive_epochs=1), fastdg.LISAMethod()], ids=["matchdg", "lisa"])
+@pytest.mark.parametrize("name", ["matchdg", "lisa"])
 @pytest.mark.parametrize(
     "wrap",
     [torch.Tensor.cuda, lambda x: {"x": x}, lambda x: {"x": x.cuda()}],
     ids=["on the GPU", "lazy", "lazy on the GPU"],
 )
-def test_inputs_may_be_anywhere(wrap, method, tmp_path):
-    model, data = problem(wrap)
-    fastdg.fit(model, data, method, 4, batch_size=8, average_weights=True, memory_gib=1e-5, out=tmp_path)
-    assert model.head.weight.is_cuda and fastdg.evaluate(model, data)["accuracy"] > 0.9
+def test_where_the_inputs_are_changes_nothing(wrap, name, tmp_path):
+    # The embeddings do not fit in so little memory, and go to a file.
+    on_gpu = trained(EVERY_METHOD[name], "cuda", wrap, average_weights=True, memory_gib=1e-6, out=tmp_path)
+    torch.testing.assert_close(on_gpu, trained(EVERY_METHOD[name], "cpu", average_weights=True), rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["ERM", "MatchDG", "CORAL", "DANN", "LISAMethod", "IBIRM", "VREx"])
-def test_no_step_waits_for_the_gpu(name, monkeypatch):
-    step, watched = Loop.step_on, []
+def assert_no_step_waits(method, wrap=lambda x: x, **options):
+    options |= three_steps(method) | {"average_weights": True, "max_grad_norm": 1.0}
+    waits = waits_by_step(lambda: fastdg.fit(*problem(wrap, dropout=0.1), method, **options))
+    assert waits and waits == {stage: [[], []] for stage in waits}
 
-    def strict(loop, batch):
-        watched.append(batch.step > 1)  # The first steps set the optimiser up.
-        torch.cuda.set_sync_debug_mode("error" if watched[-1] else "default")
-        try:
-            step(loop, batch)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Loop, "step_on", strict)
-    fastdg.fit(*problem(), getattr(fastdg, name)(), 2, average_weights=True, max_grad_norm=1.0)
-    assert any(watched)
+@every_method
+def test_no_step_waits_for_the_gpu(method, tmp_path):
+    assert_no_step_waits(method, out=tmp_path)
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_no_step_waits_in_another_precision_or_on_lazy_inputs(precision):
+    assert_no_step_waits(fastdg.MixupMethod(), lambda x: {"x": x}, precision=precision, workers=0)
+
+
+def test_a_wait_within_a_step_is_noticed():
+    model, data = problem()
+    model.head.register_forward_hook(lambda module, inputs, logits: logits * float(logits.detach().isfinite().all()))
+    waits = waits_by_step(lambda: fastdg.fit(model, data, fastdg.ERM(), **three_steps(fastdg.ERM())))
+    assert [len(found) for found in waits["classifier"]] == [1, 1]
+
+
+def test_a_resumed_run_continues_the_gpus_random_state(tmp_path):
+    def train(name):
+        model, data = problem(dropout=0.5)
+        options = {"out": tmp_path / name, "resume": True, "checkpoint_minutes": 0}
+        fastdg.fit(model, data, fastdg.ERM(), **three_steps(fastdg.ERM()), **options)
+        return model.state_dict()
+
+    def stop_at_the_last(take_step, stage, step):
+        if step == 2:
+            raise KeyboardInterrupt
+        take_step()
+
+    with around_steps(stop_at_the_last), pytest.raises(KeyboardInterrupt):
+        train("cut")
+    torch.testing.assert_close(train("cut"), train("whole"))
+
+
+def test_the_command_trains_matchdg_through_the_kernels(tmp_path):
+    index = np.arange(120)
+    x = 4 * np.eye(8)[index % 3] + 0.5 * np.random.default_rng(0).normal(size=(120, 8))
+    np.savez(tmp_path / "d.npz", x=x.astype(np.float32), y=index % 3, domain=index // 30)
+    flags = ["--test-domains", "3", "--device", "cuda", "--contrastive-epochs", "1", "--epochs", "10", "--lr", "0.01"]
+    assert main(["train", "--data", str(tmp_path / "d.npz"), "--out", str(tmp_path / "run"), *flags]) == 0
+    results = json.loads((tmp_path / "run/results.json").read_text())
+    assert results["test_accuracy"] > 0.9
+    assert results["backends"]["match_infonce"] == results["backends"]["match_nearest"] == "triton"

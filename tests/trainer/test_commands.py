@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from steps import around_steps
 
 import fastdg
 from fastdg.cli import main
-from fastdg.train.loop import Loop
 
 NAMES = ("<script>alert(1)<", "=1+1")
 
@@ -157,6 +157,6 @@ def test_compare_tabulates_skips_finished_runs_and_refuses_other_settings(capsys
     assert ("erm", "'=a|<b>") in rows and "| =a\\|&lt;b&gt; |" in Path("c/compare.md").read_text(encoding="utf-8")
     assert f"{100 * statistics.mean(accuracies):.1f} ± " in first
 
-    monkeypatch.setattr(Loop, "step_on", None)
-    assert main(command) == 0 and capsys.readouterr().out == first
-    assert main([*command, "--lr", "0.1"]) == 2 and "lr (0.001 there, 0.1 here)" in capsys.readouterr().err
+    with around_steps(lambda *step: pytest.fail("a finished run trained again")):
+        assert main(command) == 0 and capsys.readouterr().out == first
+        assert main([*command, "--lr", "0.1"]) == 2 and "lr (0.001 there, 0.1 here)" in capsys.readouterr().err

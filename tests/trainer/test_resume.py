@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from steps import around_steps
 from torch import nn
 
 import fastdg
 from fastdg import ERM, DomainDataset, MatchDG, fit
 from fastdg.train import rundir
-from fastdg.train.loop import Loop
 
 
 class Stop(Exception):
@@ -22,19 +22,19 @@ class Stop(Exception):
 
 
 @pytest.fixture
-def stop_after(monkeypatch):
+def stop_after():
     """Make training stop once it has taken some more steps."""
-    step, left = Loop.step_on, [-1]
+    left = [-1]
 
-    def counted(*args):
+    def counted(take_step, stage, step):
         if left[0] == 0:
             left[0] = -1
             raise Stop
         left[0] -= 1
-        step(*args)
+        take_step()
 
-    monkeypatch.setattr(Loop, "step_on", counted)
-    return lambda steps: left.__setitem__(0, steps)
+    with around_steps(counted):
+        yield lambda steps: left.__setitem__(0, steps)
 
 
 def files(folder):
@@ -74,7 +74,10 @@ def test_a_run_that_is_stopped_again_and_again_ends_bit_for_bit_the_same(
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_run_that_is_killed_at_arbitrary_moments_ends_bit_for_bit_the_same(tmp_path):
     command = [sys.executable, Path(__file__).with_name("killer.py"), tmp_path]
-    stages = json.loads(subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, timeout=200))
+    path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
+    # A forked process cannot start CUDA, and an optimiser asks after it even on the CPU.
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
+    stages = json.loads(subprocess.check_output(command, env=environment, timeout=200))
     assert set(stages) == {0, 1} and files(tmp_path / "cut") == files(tmp_path / "whole")
     first, second = (torch.load(tmp_path / name / "checkpoint.pt", weights_only=True) for name in ("cut", "whole"))
     torch.testing.assert_close(first["model"], second["model"], rtol=0, atol=0)

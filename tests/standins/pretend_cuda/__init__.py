@@ -24,6 +24,7 @@ def install():
     if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
         raise RuntimeError("install the pretend GPU before Triton is imported")
     os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # A real card would only get in the way.
     for part in (card, randomness, gradients, collectives, compiled, mode):
         part.install()
     ledger.state.installed = True
