@@ -13,6 +13,15 @@ def widest(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def sent(x: Tensor, device: torch.device) -> Tensor:
+    """Numbers that were just made, on `device`. A plain copy from the host would wait for a GPU to finish its work."""
+    if not (x.is_cpu and device.type == "cuda"):
+        return x.to(device)
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("a CUDA graph would replay numbers made on the host; use a CUDA generator, or none")
+    return x.pin_memory().to(device, non_blocking=True)
+
+
 def unit_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """Rows scaled to length 1, and the scales. A row of zeros has scale 0, and so no gradient."""
     # Dividing by the largest entry first keeps the squares from overflowing or vanishing.

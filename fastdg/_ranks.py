@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fastdg._numeric import sent
+
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
@@ -70,7 +72,7 @@ class Shares:
         self.sizes = sizes or sizes_of(group, share) or self._exchange_sizes(share)
 
     def _exchange_sizes(self, share: Tensor) -> list[int]:
-        shape = torch.tensor(share.shape, device="cpu").to(share.device, non_blocking=True)
+        shape = sent(torch.tensor(share.shape, device="cpu"), share.device)
         shapes = torch.stack(self._gather(shape)).tolist()
         if any(shape[1:] != shapes[0][1:] for shape in shapes):
             raise ValueError(f"the ranks' batches may differ only in length, got shapes {shapes}")

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.utils.data import get_worker_info
 
 from fastdg import _checks, _ranks
+from fastdg._numeric import sent
 from fastdg.losses import alignment, contrastive
 from fastdg.mixing import batch, lisa_partners, weights
 
@@ -91,8 +92,8 @@ class Mixup(_Mixing):
     """Mix each sample of a batch with a random other, by its own `lam ~ Beta(alpha, beta or alpha)`.
 
     `x` is a tensor or a tuple of them. Integer targets need `num_classes`, and come back as probabilities that
-    `F.cross_entropy` takes; float targets are interpolated as they are. In eval mode, or with `alpha=0`, nothing is
-    mixed.
+    `F.cross_entropy` takes, with none for -100; float targets are interpolated as they are. In eval mode, or with
+    `alpha=0`, nothing is mixed.
 
     >>> x, targets = Mixup(0.2, num_classes=3)(torch.rand(8, 3, 32, 32), torch.randint(3, (8,)))
     >>> targets.shape
@@ -115,10 +116,10 @@ class Mixup(_Mixing):
         if not (self.training and self.alpha and len(targets) > 1):
             return batch.mix_batch(x, targets, None)
         generator = self._generator()
-        lam = weights.draw_lam(len(targets), self.alpha, self.beta, generator)
+        lam = weights.draw_lam(len(targets), self.alpha, self.beta, generator, near=targets.device)
         # One cycle through a random order: no sample is its own partner, and each is a partner once.
         order = torch.randperm(len(targets), generator=generator, device=lam.device)
-        return batch.mix_batch(x, targets, (torch.empty_like(order).scatter_(0, order, order.roll(1)), lam))
+        return batch.mix_batch(x, targets, (order.scatter(0, order, order.roll(1)), lam))
 
 
 class LISA(_Mixing):
@@ -149,9 +150,10 @@ class LISA(_Mixing):
         if not (self.training and self.alpha):
             return batch.mix_batch(x, targets, None)
         generator = self._generator()
-        lam = weights.draw_lam(len(labels), self.alpha, self.beta, generator)
+        lam = weights.draw_lam(len(labels), self.alpha, self.beta, generator, near=targets.device)
         within_domain = torch.rand((), generator=generator, device=lam.device) < self.p_intra_domain
-        partners = lisa_partners(
-            labels, domains, "intra_domain" if within_domain else "intra_label", generator=generator
-        )
+        # One strategy is the other with labels and domains swapped. So the host need not learn which was drawn.
+        within_domain = sent(within_domain, labels.device)
+        shared, differing = torch.where(within_domain, domains, labels), torch.where(within_domain, labels, domains)
+        partners = lisa_partners(shared, differing, "intra_label", generator=generator)
         return batch.mix_batch(x, targets, (partners, lam))

@@ -45,7 +45,7 @@ def coral(
     >>> coral(torch.tensor([[0.0], [2.0], [0.0], [4.0]]), torch.tensor([0, 0, 1, 1]))  # (2 - 8)^2 / 4
     tensor(9.)
     """
-    _checks.floats("features", features, "ND")
+    features = _checks.floats("features", features, "ND")
     domains = _checks.ids("domains", domains, features)
     check_options(num_domains, convention, backend)
     name, sizes = _ranks.name_of(group), _ranks.sizes_of(group, features)

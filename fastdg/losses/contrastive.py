@@ -38,9 +38,9 @@ def match_infonce(
     >>> match_infonce(features, torch.tensor([0, 1]), tau=1.0)  # log(1 + 2 / e)
     tensor(0.5514)
     """
-    _checks.floats("features", features, "BKD")
+    features = _checks.floats("features", features, "BKD")
     labels = _checks.ids("labels", labels, features)
-    _checks.mask(mask, features)
+    mask = _checks.mask(mask, features)
     tau = check_options("match_infonce", tau, reduction, backend)
     name, sizes = _ranks.name_of(group), _ranks.sizes_of(group, features)
     return _infonce(features, labels, None, mask, tau, reduction == "mean", name, backend, sizes)
@@ -65,7 +65,7 @@ def infonce(
     >>> infonce(features, torch.tensor([0, 1, 0, 1]), tau=1.0)  # log(1 + 2 / e)
     tensor(0.5514)
     """
-    _checks.floats("features", features, "ND")
+    features = _checks.floats("features", features, "ND")
     labels = _checks.ids("labels", labels, features)
     domains = None if domains is None else _checks.ids("domains", domains, features)
     tau = check_options("infonce", tau, reduction, backend)

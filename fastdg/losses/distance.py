@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from fastdg import _backends, _checks, _ranks
-from fastdg._native import address, is_traced, rows, to_fill
+from fastdg._native import address, rows, to_fill
 from fastdg._numeric import unit_rows, widened
+from fastdg._tensors import is_traced
 from fastdg.losses._fused import fused_loss
 
 METRICS = ("sqeuclidean", "l1", "cosine")
@@ -27,9 +28,9 @@ def match_distance(
     >>> match_distance(torch.tensor([[[0.0, 0.0], [3.0, 4.0]]]))
     tensor(25.)
     """
-    _checks.floats("features", features, "BKD")
+    features = _checks.floats("features", features, "BKD")
     _checks.one_of("metric", metric, METRICS)
-    _checks.mask(mask, features)
+    mask = _checks.mask(mask, features)
     _backends.check_name("match_distance", backend)
     _ranks.sizes_of(group, features)  # Only sums are exchanged, but wrong sizes are a mistake in any loss.
     if not is_traced(features):  # A compiler fuses the PyTorch path for itself.

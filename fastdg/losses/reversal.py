@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastdg import _checks
+from fastdg._tensors import is_transformed, usable
 
 
 def grad_reverse(x: Tensor, scale: float | Tensor = 1.0) -> Tensor:
@@ -18,18 +19,27 @@ def grad_reverse(x: Tensor, scale: float | Tensor = 1.0) -> Tensor:
     >>> x.grad
     tensor([-0.5000, -0.5000])
     """
-    _checks.floats("x", x)
+    x = _checks.floats("x", x)
     if not isinstance(scale, Tensor):
         scale = _checks.number("scale", scale)
         if not torch.compiler.is_compiling():
-            return _Reverse.apply(x, -scale)
+            return _reverse(x, -scale)
         # Torch 2.11 compiles anew for each number that a Function is given, but not for one that multiplies a tensor.
         scale = x.new_ones((), dtype=torch.promote_types(x.dtype, torch.float32)) * scale
+    scale = usable("scale", scale)
     if scale.dim():
         raise ValueError(f"scale must be a number or a 0-d tensor, got shape {list(scale.shape)}")
     if scale.device.type != "cpu":
         _checks.same_device("scale", scale, x)
-    return _Reverse.apply(x, -scale.detach())
+    return _reverse(x, -scale.detach())
+
+
+def _reverse(x: Tensor, factor: float | Tensor) -> Tensor:
+    if not (is_transformed() or torch.compiler.is_exporting()):
+        return _Reverse.apply(x, factor)
+    # An export keeps only a Function's forward pass, and not every transform takes one. This adds 0 with a slope.
+    zero = torch.where(x.isfinite(), x - x.detach(), 0)
+    return x.detach() + (zero * factor).to(x.dtype)
 
 
 class _Reverse(torch.autograd.Function):

@@ -26,13 +26,14 @@ def irm_penalty(
     >>> irm_penalty(torch.tensor([[2.0, 0.0]]), torch.tensor([0]), torch.tensor([0]))  # (2 sigmoid(-2))^2
     tensor(0.0568)
     """
-    _checks.floats("logits", logits, "NC")
+    logits = _checks.floats("logits", logits, "NC")
     labels, domains = _checks.ids("labels", labels, logits), _checks.ids("domains", domains, logits)
     _checks.optional_count("num_domains", num_domains)
-    if not (labels.is_cuda or torch.compiler.is_compiling()) and len(
-        stray := labels[(labels < 0) | (labels >= logits.shape[1])]
-    ):
-        raise ValueError(f"labels must be in range({logits.shape[1]}), as logits has that many, got {int(stray[0])}")
+    if not labels.is_cuda:  # There, `gather` makes the assertion.
+        classes = logits.shape[1]
+        stray = _checks.first_stray(labels, lambda y: (y < 0) | (y >= classes), "irm_penalty: a label is out of range")
+        if stray is not None:
+            raise ValueError(f"labels must be in range({classes}), as logits has that many, got {stray}")
     z = widened(logits)
     gaps = z - z.gather(1, labels[:, None])  # Taken first, so that a confident sample's slope does not cancel.
     slopes = (z.softmax(1) * torch.where(gaps.isneginf(), 0, gaps)).sum(1)
@@ -47,7 +48,7 @@ def vrex_penalty(
     >>> vrex_penalty(torch.tensor([1.0, 3.0, 6.0]), torch.tensor([0, 0, 1]))
     tensor(4.)
     """
-    _checks.floats("losses", losses, "N")
+    losses = _checks.floats("losses", losses, "N")
     domains = _checks.ids("domains", domains, losses)
     _checks.optional_count("num_domains", num_domains)
     return _penalty(losses, domains, num_domains, True, _ranks.name_of(group), _ranks.sizes_of(group, losses))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastdg import _checks, _ranks
 from fastdg._numeric import strip_rows
+from fastdg._tensors import readable
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -24,11 +25,12 @@ class Source:
         group: "ProcessGroup | None",
         device: torch.device | str | None,
     ) -> None:
-        _checks.floats("features", features, "ND")
-        labels, domains = _checks.ids("labels", labels, features), _checks.ids("domains", domains, features)
+        features = readable("features", _checks.floats("features", features, "ND"))
+        labels = readable("labels", _checks.ids("labels", labels, features))
+        domains = readable("domains", _checks.ids("domains", domains, features))
         _ranks.sizes_of(group, features)
         group = None if group is None else _ranks.process_group(group)
-        self.features, self.group, self.rank, self.world = features.detach(), group, 0, 1
+        self.features, self.group, self.rank, self.world = features, group, 0, 1
         self.device = features.device if device is None else torch.empty(0, device=device).device
         self.labels, self.domains = labels.to(self.device), domains.to(self.device)
         if group is not None:

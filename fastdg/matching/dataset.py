@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.data import Dataset, default_collate
 
 from fastdg import _checks
+from fastdg._tensors import outside_transforms, readable, usable
 
 
 class MatchedRows(Dataset[tuple[Any, Any, Tensor]]):
@@ -17,9 +18,11 @@ class MatchedRows(Dataset[tuple[Any, Any, Tensor]]):
     Where the table has -1, `x` is zeros, `mask` is False and nothing is loaded. `x` may be a dict or tuple of tensors.
     """
 
+    @outside_transforms
     def __init__(self, dataset: Any, table: Tensor) -> None:
         if not isinstance(table, Tensor) or table.dtype not in _checks.INTEGERS:
             raise TypeError(f"table must be an integer tensor, got {getattr(table, 'dtype', type(table).__name__)}")
+        table = readable("table", usable("table", table))
         if table.dim() != 2:
             raise ValueError(f"table must have shape [rows, K], got {list(table.shape)}")
         self.dataset, self.table = dataset, table.to("cpu", torch.int64)

@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 
 from fastdg import _checks
+from fastdg._tensors import outside_transforms, readable
 from fastdg.matching._groups import Groups, expand
 
 
+@outside_transforms
 def match_random(labels: Tensor, domains: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
     """For each sample of a class's base domain, a random sample of that class from each other domain.
 
@@ -17,8 +19,8 @@ def match_random(labels: Tensor, domains: Tensor, *, generator: torch.Generator 
             [ 1,  2],
             [-1,  3]])
     """
-    labels = _checks.ids("labels", labels)
-    groups = Groups.of(labels, _checks.ids("domains", domains, labels))
+    labels = readable("labels", _checks.ids("labels", labels))
+    groups = Groups.of(labels, readable("domains", _checks.ids("domains", domains, labels)))
     _, heights, starts, counts, first_rows, columns = groups.segments.unbind(1)
 
     def shuffled_within(runs: Tensor) -> Tensor:
@@ -35,6 +37,7 @@ def match_random(labels: Tensor, domains: Tensor, *, generator: torch.Generator 
     return groups.table
 
 
+@outside_transforms
 def match_objects(objects: Tensor, domains: Tensor) -> Tensor:
     """One row for each object id, ascending, holding its first sample in each domain. A negative id means unknown.
 
@@ -42,8 +45,8 @@ def match_objects(objects: Tensor, domains: Tensor) -> Tensor:
     tensor([[ 1, -1],
             [ 0,  2]])
     """
-    objects = _checks.ids("objects", objects)
-    names, column = _checks.ids("domains", domains, objects).unique(return_inverse=True)
+    objects = readable("objects", _checks.ids("objects", objects))
+    names, column = readable("domains", _checks.ids("domains", domains, objects)).unique(return_inverse=True)
     known = (objects >= 0).nonzero()[:, 0]
     ids, row = objects[known].unique(return_inverse=True)
     table = objects.new_full((len(ids), len(names)), -1)

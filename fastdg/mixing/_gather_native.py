@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fastdg import _C, _backends
 from fastdg._native import DTYPES, address, to_fill
+from fastdg._tensors import is_ordinary
 from fastdg.mixing._gather_torch import check_indices
 from fastdg.mixing._layout import has_dense_rows, memory_order, new_rows
 
@@ -16,6 +17,8 @@ def everyday(source: Tensor, first: object, second: object, lam: object, dtype: 
     """The result for a contiguous CPU source, plain indices and a float32 `lam`. Else, or on a mistake, None."""
     if not (type(first) is Tensor and type(second) is Tensor and type(lam) is Tensor):
         return None
+    if not (is_ordinary(source) and is_ordinary(first) and is_ordinary(second) and is_ordinary(lam)):
+        return None
     shape, given, rows = source.shape, source.dtype, first.shape
     wanted = dtype or (torch.float32 if given is torch.uint8 else given)
     if not (
@@ -26,7 +29,7 @@ def everyday(source: Tensor, first: object, second: object, lam: object, dtype: 
     ):  # fmt: skip
         return None
     out, width = to_fill(source.new_empty((*rows, *shape[1:]), dtype=wanted)), source.numel() // shape[0]
-    try:
+    try:  # `address` would repeat the test above.
         _C.mix(
             (source.data_ptr(), _CODES[given], shape[0], width, width, 1),
             (out.data_ptr(), _CODES[wanted], rows[0], width, width, 1),
@@ -60,8 +63,8 @@ def fill(
         device, stream = source.device.index, torch.cuda.current_stream(source.device).cuda_stream
     try:
         _C.mix(
-            (source.data_ptr(), DTYPES[source.dtype], len(source), width, source.stride(0), 1),
-            (target.data_ptr(), DTYPES[target.dtype], count, width, target.stride(0), 1),
+            (address(source), DTYPES[source.dtype], len(source), width, source.stride(0), 1),
+            (address(target), DTYPES[target.dtype], count, width, target.stride(0), 1),
             address(first), address(second), address(lam), lam.stride(0) if len(lam) > 1 else 0, address(scale),
             address(shift), channels, run, device, stream, torch.get_num_threads(),
         )  # fmt: skip

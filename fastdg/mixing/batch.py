@@ -1,11 +1,13 @@
 """Mixing a batch's inputs and targets with one choice of partners."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastdg import _checks
+from fastdg._numeric import sent
 from fastdg.mixing.gather import DTYPES, KINDS, mix_gather
+
+IGNORED = -100  # The class index that `F.cross_entropy` leaves out.
 
 Inputs = Tensor | tuple[Tensor, ...] | list[Tensor]
 
@@ -23,8 +25,11 @@ def check_inputs(x: Inputs, targets: Tensor) -> None:
 
 
 def as_floats(name: str, targets: Tensor, num_classes: int | None) -> Tensor:
-    """Float targets as they are; class indices as probabilities, with the classes in dimension 1."""
-    _checks.tensor(name, targets, (*_checks.FLOATS, *_checks.INTEGERS), "an integer or float")
+    """Float targets as they are; class indices as probabilities, with the classes in dimension 1.
+
+    An ignored index gets no probability at all.
+    """
+    targets = _checks.tensor(name, targets, (*_checks.FLOATS, *_checks.INTEGERS), "an integer or float")
     if targets.dim() == 0:
         raise ValueError(f"{name} must have shape [N, ...], got []")
     if targets.is_floating_point():
@@ -32,18 +37,28 @@ def as_floats(name: str, targets: Tensor, num_classes: int | None) -> Tensor:
     if num_classes is None:
         raise ValueError(f"integer {name} need num_classes; make them floats if they are values to interpolate")
     targets = targets.long()
-    if not targets.is_cuda and len(stray := targets[(targets < 0) | (targets >= num_classes)]):
-        raise ValueError(f"{name} must be in range(num_classes={num_classes}), got {int(stray[0])}")
-    return F.one_hot(targets, num_classes).movedim(-1, 1).float()
+    rule = f"{name} must be in range(num_classes={num_classes}) or {IGNORED}"
+    stray = _checks.first_stray(targets, lambda y: ((y < 0) & (y != IGNORED)) | (y >= num_classes), rule)
+    if stray is not None:
+        raise ValueError(f"{rule}, got {stray}")
+    return (targets[..., None] == torch.arange(num_classes, device=targets.device)).movedim(-1, 1).float()
+
+
+def _rows(partners: Tensor, lam: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`mix_gather`'s arguments. A sample with no weight is not read, because 0 times its NaN would be NaN."""
+    only_partner = (lam == 0) & (partners >= 0)
+    first = torch.where(only_partner, partners, torch.arange(len(partners), device=partners.device))
+    return first, partners.masked_fill(only_partner | (lam == 1), -1), lam
 
 
 def mix_batch(x: Inputs, targets: Tensor, mixing: tuple[Tensor, Tensor] | None) -> tuple[Inputs, Tensor]:
     """Mix by `(partners, lam)`. With None the rows stay, in the dtypes that mixing would give."""
+    rows = None if mixing is None else _rows(*(sent(values, targets.device) for values in mixing))
 
     def mix(part: Tensor) -> Tensor:
-        if mixing is None:
+        if rows is None:
             return part.float() if part.dtype == torch.uint8 else part
-        return mix_gather(part, torch.arange(len(part), device=part.device), *(v.to(part.device) for v in mixing))
+        return mix_gather(part, *rows)
 
     if isinstance(x, Tensor):
         return mix(x), mix(targets)

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdg import _backends, _checks
-from fastdg._native import is_traced, to_fill
+from fastdg import _backends, _checks, _ops
+from fastdg._native import to_fill
+from fastdg._tensors import is_distributed, is_traced, is_transformed, usable
 from fastdg.mixing import _gather_torch
 from fastdg.mixing._layout import memory_order, new_rows, overlaps, restored
 
@@ -47,7 +48,7 @@ def mix_gather(
     plain = scale is None and shift is None and out is None and backend == "auto"
     if plain and (mixed := _everyday(source, first, second, lam, dtype)) is not None:
         return mixed
-    _checks.tensor("source", source, DTYPES, KINDS)
+    source = _checks.tensor("source", source, DTYPES, KINDS)
     if source.dim() == 0:
         raise ValueError("source must have shape [N, ...], got []")
     first = _checks.ids("first", first)
@@ -67,13 +68,17 @@ def mix_gather(
     inputs = (source, first, second, lam, factors, offsets)
     differentiable = source.requires_grad and torch.is_grad_enabled() and dtype != torch.uint8
     if out is None:
-        if is_traced(source):
+        if is_traced(*inputs):
             return _op(*inputs, dtype, backend)
         return _Direct.apply(*inputs, dtype, backend) if differentiable else _compute(*inputs, dtype, backend)
     if differentiable or (out.requires_grad and torch.is_grad_enabled()):
         raise ValueError("out cannot be given where a gradient is wanted, as in PyTorch's own ops")
-    if is_traced(source):
-        return out.copy_(_op(*inputs, dtype, backend))
+    if is_traced(*inputs, out) or usable("out", out) is not out:
+        mixed = _op(*inputs, dtype, backend)
+        if is_transformed() and torch._C._functorch.is_batchedtensor(mixed):
+            raise NotImplementedError("mix_gather does not support out under vmap, as PyTorch's own ops do not")
+        out.copy_(mixed)
+        return out
     if any(overlaps(out, given) for given in inputs if given is not None):
         raise ValueError("out must not share memory with the other arguments, which are read while it is written")
     _fill(*inputs, out, backend)
@@ -85,7 +90,9 @@ def _everyday(
     source: Tensor, first: Tensor, second: Tensor, lam: float | Tensor, dtype: torch.dtype | None
 ) -> Tensor | None:
     """A small batch takes less time to mix than to check in full, so the usual call is recognised and made at once."""
-    if type(source) is not Tensor or is_traced(source) or source.requires_grad or not source.is_cpu:
+    if type(source) is not Tensor or is_traced() or source.requires_grad or not source.is_cpu:
+        return None
+    if _backends.barred or _backends.torch_only():
         return None
     native = _native()
     return native and native.everyday(source, first, second, lam, dtype)
@@ -101,6 +108,8 @@ def _result_dtype(source: Tensor, rows: int, dtype: torch.dtype | None, out: Ten
         raise TypeError(f"dtype must be {KINDS} type, got {dtype}")
     if out is None:
         return dtype or (torch.float32 if source.dtype == torch.uint8 else source.dtype)
+    if is_distributed(out):
+        raise TypeError("mix_gather does not support a DTensor as out")
     _checks.tensor("out", out, (dtype,) if dtype else DTYPES, f"a {dtype}" if dtype else KINDS)
     _checks.same_device("out", out, source)
     if out.shape != (rows, *source.shape[1:]):
@@ -114,6 +123,7 @@ def _values(name: str, value: Any, count: int, each: str, source: Tensor, dtype:
         value = torch.cat([_values(name, number, 1, each, source, dtype) for number in value])
     elif not isinstance(value, Tensor):
         return torch.full((1,), _checks.number(name, value), dtype=dtype, device=source.device)
+    value = usable(name, value)
     if value.dim() == 0 and value.device.type == "cpu" and not value.requires_grad:
         value = torch.ones((), dtype=dtype, device=source.device) * value
     _checks.same_device(name, value, source)
@@ -143,8 +153,10 @@ def _fill(
     declined = _backends.NO_FLOAT64 if lam.dtype == torch.float64 else {}
     if _backends.choose("mix_gather", backend, source.device, declined) == "native":
         return _native().fill(source, first, second, lam, scale, shift, out)
-    if backend == "auto" and source.is_cuda:
-        _say_once(_backends.why_not("native", source.device, "mix_gather") or declined["native"])
+    if backend == "auto" and source.is_cuda and not _backends.torch_only():
+        reason = _backends.why_not("native", source.device, "mix_gather") or declined.get("native")
+        if reason:  # Otherwise the kernel is barred, and whoever barred it has said why.
+            _say_once(reason)
     _gather_torch.fill(source, first, second, lam, scale, shift, out)
 
 
@@ -173,6 +185,8 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Each source row sums its uses in a fixed order. Scattering with atomics would not repeat bit for bit."""
+    if any(ctx.needs_input_grad[1:]):  # Under `vmap`, or in a stored graph, `_values` could not tell.
+        raise NotImplementedError("mix_gather does not support a gradient in lam, scale or shift; detach them")
     first, second, lam, scale = ctx.saved_tensors
     if grad.numel() == 0:
         return grad.new_zeros(ctx.rows, *grad.shape[1:], dtype=ctx.dtype), *[None] * 7
@@ -188,9 +202,11 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return restored(sums.to(ctx.dtype).view(ctx.rows, *grad.shape[1:]), ctx.order), *[None] * 7
 
 
-_op = torch.library.custom_op("fastdg::mix_gather", _compute, mutates_args=())
-_op.register_fake(lambda source, first, *rest: new_rows(source, first.shape[0], rest[-2]))
-_op.register_autograd(_backward, setup_context=_setup_context)
+def _fake(source: Tensor, first: Tensor, *rest: Any) -> Tensor:
+    return new_rows(source, first.shape[0], dtype=rest[-2])
+
+
+_op = _ops.register("mix_gather", _compute, fake=_fake, setup_context=_setup_context, backward=_backward)
 
 
 class _Direct(torch.autograd.Function):

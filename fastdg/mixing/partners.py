@@ -5,6 +5,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fastdg import _checks
+from fastdg._numeric import sent
+from fastdg._tensors import is_traced
 
 STRATEGIES = ("intra_label", "intra_domain")
 
@@ -26,18 +28,17 @@ def lisa_partners(
     >>> lisa_partners(torch.tensor([0, 0, 1]), torch.tensor([0, 1, 1]), "intra_label")
     tensor([ 1,  0, -1])
     """
-    _checks.ids("labels", labels, convert=False)
-    _checks.ids("domains", domains, labels, convert=False)
+    labels = _checks.ids("labels", labels, convert=False)
+    domains = _checks.ids("domains", domains, labels, convert=False)
     _checks.one_of("strategy", strategy, STRATEGIES)
     if anchors is None:
         return Partners(labels, domains, strategy).draw(torch.arange(len(labels), device=labels.device), generator)
     anchors = _checks.ids("anchors", anchors)
     _checks.same_device("anchors", anchors, labels)
-    stray = (anchors < 0) | (anchors >= len(labels))
-    if anchors.is_cuda:
-        torch._assert_async(~stray.any(), "lisa_partners: an anchor is out of range")
-    elif stray.any():
-        raise IndexError(f"anchors holds the index {int(anchors[stray][0])}, but there are {len(labels)} samples")
+    count = labels.shape[0]
+    stray = _checks.first_stray(anchors, lambda i: (i < 0) | (i >= count), "lisa_partners: an anchor is out of range")
+    if stray is not None:
+        raise IndexError(f"anchors holds the index {stray}, but there are {count} samples")
     return _kept(labels, domains, strategy).draw(anchors, generator)
 
 
@@ -46,28 +47,39 @@ class Partners:
 
     def __init__(self, labels: Tensor, domains: Tensor, strategy: str) -> None:
         shared, differing = (labels, domains) if strategy == "intra_label" else (domains, labels)
-        _, outer, outer_sizes = shared.long().unique(return_inverse=True, return_counts=True)
-        names, inner = differing.long().unique(return_inverse=True)
-        keys, self.group, sizes = (outer * len(names) + inner).unique(return_inverse=True, return_counts=True)
-        self.order = self.group.argsort(stable=True)
-        outer = keys // max(len(names), 1)
-        start = (outer_sizes.cumsum(0) - outer_sizes)[outer]
-        self.ranges = torch.stack([start, outer_sizes[outer] - sizes, sizes.cumsum(0) - sizes, sizes])
+        shared, differing = shared.long(), differing.long()
+        # Sorts and searches only: the size of what `unique` returns would have to be waited for.
+        order = differing.argsort(stable=True)
+        self.shared, by_shared = shared[order].sort(stable=True)
+        self.order = order[by_shared]
+        differing = differing[self.order]
+        self.groups = ((self.shared != self.shared.roll(1)) | (differing != differing.roll(1))).cumsum(0)
+        self.places = self.order.scatter(0, self.order, torch.arange(len(order), device=order.device))
 
     def draw(self, anchors: Tensor, generator: torch.Generator | None) -> Tensor:
-        start, choices, gap, gap_size = self.ranges[:, self.group[anchors]]
+        places = self.places[anchors]
+        (start, size), (gap, gap_size) = _run_around(self.shared, places), _run_around(self.groups, places)
+        choices = size - gap_size
         device = anchors.device if generator is None else generator.device
-        luck = torch.randint(1 << 62, anchors.shape, generator=generator, device=device).to(anchors.device)
+        luck = sent(torch.randint(1 << 62, anchors.shape, generator=generator, device=device), anchors.device)
         place = start + luck % choices.clamp(min=1)
         place = torch.where(place < gap, place, place + gap_size)
         return torch.where(choices > 0, self.order[place * (choices > 0)], -1)
+
+
+def _run_around(ascending: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+    """The start and the length of the run of equal values that holds each place."""
+    values = ascending[places]
+    start = torch.searchsorted(ascending, values)
+    return start, torch.searchsorted(ascending, values, right=True) - start
 
 
 _groupings = WeakIdKeyDictionary()  # labels -> domains -> strategy -> the tensors' stamps, and their Partners
 
 
 def _kept(labels: Tensor, domains: Tensor, strategy: str) -> Partners:
-    if labels.is_inference() or domains.is_inference():  # They have no version that would show a change.
+    # These have no version that would show a change.
+    if is_traced(labels, domains) or labels.is_inference() or domains.is_inference():
         return Partners(labels, domains, strategy)
     stamps = [(x._version, x.data_ptr(), len(x)) for x in (labels, domains)]
     known = _groupings.setdefault(labels, WeakIdKeyDictionary()).setdefault(domains, {})

@@ -25,6 +25,7 @@ def problem(name, device, backend="torch", rows=12, width=5):
 
 @pytest.mark.parametrize("backend", ["native", "triton", "torch"])
 @pytest.mark.parametrize("case", ["matched", "flat", "coral"])
+@pytest.mark.cannot_pretend("torch.compile")
 def test_opcheck(backend, device, case):
     device = need(backend, device)
     ids, x = randint(3, 12).to(device), randn(12, 2, 5).to(device)
@@ -124,6 +125,7 @@ def test_autocast_with_a_gradient_scaler(name, backend, device):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.cannot_pretend("torch.compile")
 def test_compiles_whole_with_changing_batch_sizes(device):
     modules = fastdg.MatchInfoNCELoss(), fastdg.InfoNCELoss(), fastdg.CORALLoss(), fastdg.CORALLoss(3)
 
@@ -162,3 +164,18 @@ def test_training_follows_the_reference(name, backend, device):
     assert values[-1] < values[0]
     assert_near(values, true_values, 1e-4)
     assert_near(weights, true_weights, 1e-4)
+
+
+@pytest.mark.parametrize("retain_graph", [False, True])
+@pytest.mark.parametrize("rows", [12, 4100])
+def test_a_half_gradient_is_scaled_and_cast_in_one_pass(rows, retain_graph):
+    x, domains = randn(rows, 70).half().requires_grad_(), randint(3, rows)
+    exact = x.detach().float().requires_grad_()
+    (want,) = torch.autograd.grad(fastdg.coral(exact, domains, backend="torch"), exact)
+    loss, scale = fastdg.coral(x, domains, backend="torch"), torch.tensor(60000.0)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        (got,) = torch.autograd.grad(loss, x, scale, retain_graph=retain_graph)
+    own = [event for event in profile.events() if event.cpu_parent and event.cpu_parent.name == "DirectBackward"]
+    passes = [event for event in own if event.name in ("aten::mul", "aten::mul_", "aten::to", "aten::copy_")]
+    assert sum(torch.Size(event.input_shapes[0]).numel() for event in passes) == x.numel()
+    assert torch.equal(got, (want * scale).half())  # Unscaled, the tall batch's gradient would vanish in float16.

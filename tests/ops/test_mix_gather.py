@@ -198,6 +198,7 @@ def test_the_slower_path_is_announced_once():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.cannot_pretend("torch.compile")
 def test_it_is_a_native_op(device):
     def loss(x, first, second, lam):
         with torch.autocast(device.type, torch.bfloat16):
@@ -214,3 +215,13 @@ def test_it_is_a_native_op(device):
         torch.testing.assert_close((got, *torch.autograd.grad(got, x)), (want, *torch.autograd.grad(want, x)))
     checks = torch.library.opcheck(torch.ops.fastdg.mix_gather, (x, *rest, None, None, torch.float32, "auto"))
     assert set(checks.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("how", ["variable", "barred"])
+def test_the_short_way_is_closed_where_auto_may_not_take_the_extension(how, monkeypatch):
+    if how == "variable":
+        monkeypatch.setenv("FASTDG_BACKEND", "torch")
+    else:
+        monkeypatch.setitem(_backends.barred, ("mix_gather", "native"), "it failed its trial")
+    assert_right(fastdg.mix_gather(data(5, 3), FIRST, SECOND, LAM), data(5, 3), FIRST, SECOND, LAM)
+    assert _backends.used["mix_gather"] == "torch"

@@ -5,9 +5,11 @@ from helpers import randint, randn
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.flop_counter import FlopCounterMode
 
 from fastdg import LISA, Mixup, lisa_partners
 from fastdg.mixing import partners
+from fastdg.mixing.batch import mix_batch
 from fastdg.mixing.weights import draw_lam
 
 stats = pytest.importorskip("scipy.stats")
@@ -82,7 +84,8 @@ def test_several_tensors_and_the_targets_are_mixed_alike(rows, device):
         torch.testing.assert_close(part.float().view(rows, 7), targets, rtol=0, atol=1e-3)
     assert ((targets > 0).sum(1) == min(rows, 2)).all() and torch.equal(own, before)
     assert len(set(targets.diagonal().tolist())) == rows  # each sample has its own lam
-    assert F.cross_entropy(torch.zeros_like(targets), targets, reduction="sum") == pytest.approx(1.9459 * rows, 1e-3)
+    loss = F.cross_entropy(torch.zeros_like(targets), targets, reduction="sum")
+    assert loss.item() == pytest.approx(1.9459 * rows, 1e-3)
 
 
 @pytest.mark.parametrize("shape", [(9,), (9, 4)])
@@ -118,7 +121,7 @@ def test_lisa_mixes_one_thing_and_keeps_the_other(p, mixed_column, device):
 def test_gradients_reach_hidden_features():
     x = randn(6, 4).requires_grad_()
     Mixup(1.0, num_classes=2)(x, randint(2, 6))[0].sum().backward()
-    assert x.grad.sum() == pytest.approx(24)
+    assert x.grad.sum().item() == pytest.approx(24)
 
 
 class Collate:
@@ -155,3 +158,59 @@ def test_loader_workers_draw_different_numbers_each_epoch():
 def test_mistakes_are_named(call, words):
     with pytest.raises((TypeError, ValueError), match=words):
         call()
+
+
+@pytest.mark.parametrize("shape", [(8,), (8, 2, 3)])
+def test_an_ignored_target_gets_no_probability(shape, device):
+    targets = randint(4, *shape).to(device)
+    ignored = targets.masked_fill(targets == 3, -100)
+    x = randn(8, 2).to(device)
+    want = Mixup(1.0, num_classes=4, generator=seeded())(x, targets)[1][:, :3]
+    assert torch.equal(Mixup(1.0, num_classes=3, generator=seeded())(x, ignored)[1], want)
+    assert (want.sum(1) < 0.999).any()
+
+
+def test_lisa_gives_an_ignored_label_no_probability(device):
+    x, labels = torch.tensor([[0.0], [1.0]], device=device), torch.tensor([-100, 0], device=device)
+    mixed, targets = LISA(2.0, num_classes=1, p_intra_domain=1)(x, labels, labels * 0)
+    assert torch.equal(targets, mixed) and ((targets > 0) & (targets < 1)).all()
+
+
+@pytest.mark.parametrize(("lam", "partner", "want"), [(1.0, 1, 5.0), (0.5, -1, 5.0), (0.0, -1, 5.0), (0.0, 2, 7.0)])
+def test_a_sample_with_no_weight_cannot_spread_its_nan(lam, partner, want, device):
+    targets = torch.tensor([5.0 if want == 5 else torch.nan, torch.nan, 7.0], device=device)
+    x, mixed = mix_batch(targets, targets, (torch.tensor([partner, -1, -1]), torch.full((3,), lam)))
+    assert x[0].item() == mixed[0].item() == want
+
+
+def test_a_stray_target_fails_where_it_cannot_be_read():
+    with FlopCounterMode(display=False), pytest.raises(RuntimeError, match=r"range\(num_classes=2\) or -100"):
+        Mixup(1, num_classes=2)(randn(3), torch.tensor([0, -1, 1]))
+
+
+@pytest.mark.parametrize("generator", [None, seeded()], ids=["no generator", "a CPU generator"])
+def test_mixing_never_waits_for_the_gpu(generator, device):
+    if device.type != "cuda":
+        pytest.skip("no CUDA device")
+    x, labels, domains = (v.to(device) for v in (randn(9, 4), randint(3, 9), randint(2, 9, seed=1)))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        mixed = [
+            Mixup(1.0, num_classes=3, generator=generator)(x, labels)[1],
+            LISA(1.0, num_classes=3, generator=generator)(x, labels, domains)[1],
+        ]
+        drawn = [lisa_partners(labels, domains, "intra_label", anchors=a, generator=generator) for a in (None, labels)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(torch.stack(mixed).sum(2).cpu(), torch.ones(2, 9))
+    assert all(partners.device == device for partners in drawn)
+
+
+def test_a_cuda_graph_cannot_capture_draws_from_the_host(device, monkeypatch):
+    if device.type != "cuda":
+        pytest.skip("no CUDA device")
+    x = randn(9, 4).to(device)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="use a CUDA generator"):
+        Mixup(1.0, generator=seeded())(x, x)

@@ -1,0 +1,122 @@
+"""The kinds of tensor that a caller may pass, and the gate between them and code that reads raw memory.
+
+Many tensors do not hold their values at `data_ptr()`: wrapper subclasses, the wrappers of `torch.func`, lazily negated
+views, sparse tensors. Every argument goes through `usable`, by way of _checks.py. If `is_traced` is then False, a
+kernel may have the arguments. Otherwise the call goes through PyTorch's dispatcher (_ops.py), which unwraps them.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import reduce, wraps
+from operator import or_
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._C import DispatchKey, DispatchKeySet, _dispatch_keys, _functorch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+# Each special kind of tensor has a dispatch key of its own, so a list of the harmless keys shuts out future kinds too.
+_HARMLESS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView")
+_HARMLESS_BITS = reduce(or_, (DispatchKeySet(getattr(DispatchKey, name)).raw_repr() for name in _HARMLESS))
+_BASE_TYPES = (Tensor, nn.Parameter)
+
+
+def is_ordinary(x: Tensor) -> bool:
+    """Whether `x` is on the CPU or CUDA, and its values are what lies at its address with its strides."""
+    if _dispatch_keys(x).raw_repr() & ~_HARMLESS_BITS:
+        return False
+    return x.untyped_storage().nbytes() > 0 or x.numel() == 0
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is under way."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_traced(*arguments: object) -> bool:
+    """Whether something is recording or transforming ops, or one of these `usable` arguments may want to see them."""
+    if is_compiling() or is_in_torch_dispatch_mode() or is_transformed() or torch._C._is_tracing():
+        return True
+    for x in arguments:
+        if isinstance(x, Tensor) and (type(x) not in _BASE_TYPES or x.is_meta or torch._is_functional_tensor(x)):
+            return True
+    return False
+
+
+def is_distributed(x: Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # Slow to import, and loaded by whoever has a DTensor.
+    return module is not None and isinstance(x, module.DTensor)
+
+
+def usable(name: str, x: Tensor) -> Tensor:
+    """`x`, or its values and gradient in a tensor that is ordinary or that the dispatcher can unwrap."""
+    if not is_compiling() and is_ordinary(x):
+        return x
+    if x.is_nested:
+        raise TypeError(f"{name} is a nested tensor, which fastdg does not support; pad it")
+    if x.layout != torch.strided:
+        raise TypeError(f"{name} has the layout {x.layout}, which fastdg does not support; call .to_dense()")
+    if type(x) not in _BASE_TYPES and is_distributed(x):
+        x = x.full_tensor()  # type: ignore[attr-defined]
+    if is_compiling() or x.device.type not in ("cpu", "cuda"):
+        return x
+    if not (is_transformed() or (x.requires_grad and torch._is_functional_tensor(x))):
+        x = unwrapped(name, x)  # It may have outlived its transform.
+    if x.is_neg() or x._is_zerotensor():
+        return x.clone()
+    if not (_dispatch_keys(x).raw_repr() & ~_HARMLESS_BITS or is_ordinary(x)):
+        raise TypeError(f"{name} has no values: its storage has been freed")
+    return x
+
+
+def unwrapped(name: str, x: Tensor, *, whole_batch: bool = False) -> Tensor:
+    """`x` without the wrappers of `torch.func`. With `whole_batch`, one of `vmap`'s samples stands for all of them."""
+    while _functorch.is_functorch_wrapped_tensor(x) or (type(x) is Tensor and torch._is_functional_tensor(x)):
+        if _functorch.is_batchedtensor(x) and not whole_batch:
+            raise TypeError(f"this op does not support vmap over {name}; call it in a loop")
+        if torch._is_functional_tensor(x):
+            torch._sync(x)  # type: ignore[no-untyped-call]
+        x = _functorch.get_unwrapped(x)
+    return x
+
+
+def readable(name: str, x: Tensor) -> Tensor:
+    """The values of a `usable` tensor in an ordinary one, for an op that has no gradient and must read them at once."""
+    if torch._C._is_tracing():
+        raise NotImplementedError("this op does not support torch.jit.trace, which would keep its result as a constant")
+    x = x.detach()
+    if not (is_transformed() or is_compiling()):
+        x = unwrapped(name, x)
+    if x.is_meta or isinstance(x, torch._subclasses.FakeTensor):
+        raise TypeError(f"{name} has no values, and the shape of this op's result depends on them")
+    if type(x) is not Tensor:
+        plain = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+        plain.copy_(x)  # What it returns may be wrapped again.
+        x = plain
+    if x.device.type in ("cpu", "cuda") and not is_compiling() and not is_ordinary(x):
+        raise TypeError(f"this op does not support {name} under a transform or a tracer; call it outside")
+    return x
+
+
+def outside_transforms(op: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Run an op that has no gradient as if no `torch.func` transform were under way, on its arguments' values."""
+
+    def bare(value: Any) -> Any:
+        return unwrapped("its arguments", value) if isinstance(value, Tensor) else value
+
+    @wraps(op)
+    def call(*args: Parameters.args, **options: Parameters.kwargs) -> Result:
+        if not torch._C._are_functorch_transforms_active():
+            return op(*args, **options)
+        bare_args, bare_options = [bare(value) for value in args], {key: bare(options[key]) for key in options}
+        with temporarily_clear_interpreter_stack():
+            return op(*bare_args, **bare_options)
+
+    return call
