@@ -1,0 +1,113 @@
+"""What the matchings ask of a GPU: their waits, FAISS's memory, and the choice of back end."""
+
+from functools import cache
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import randint, randn
+from standins import pretend_cuda
+
+import fastdg
+from fastdg import _backends
+from fastdg.matching import balanced, nearest
+
+
+@pytest.fixture(autouse=True)
+def pretend_only():
+    if not pretend_cuda.installed():
+        pytest.skip("it counts on the pretend GPU; run with --pretend-cuda")
+
+
+@pytest.mark.parametrize("classes", [2, 10])
+def test_balanced_matching_waits_once_a_domain_whatever_the_classes(classes, device, monkeypatch):
+    inputs = randn(1000, 32), randint(classes, 1000, seed=1), randint(5, 1000, seed=2)
+    on_gpu = [x.to(device) for x in inputs]
+    with pretend_cuda.counted() as counts:
+        table = fastdg.match_balanced(*on_gpu)
+    assert len(counts.waits) <= 5 + 5, counts.waits
+    monkeypatch.setattr(balanced, "strip_rows", lambda columns, device: 7)  # a class at a time
+    assert table.is_cuda and torch.equal(table.cpu(), fastdg.match_balanced(*inputs))
+
+
+@pytest.fixture
+def gpu_faiss(monkeypatch):
+    """FAISS's CPU indexes under the GPU ones' names. Gives what was asked of them and of torch's cache, in order."""
+    faiss = pytest.importorskip("faiss")
+    from fastdg.matching import _faiss
+
+    log = SimpleNamespace(events=[], search_bytes=[])
+
+    def resources():
+        log.events.append("allocate")
+        return SimpleNamespace(setTempMemory=lambda size: None, setDefaultStream=lambda device, stream: None)
+
+    def flat(resources, width, config):
+        log.events.append("allocate")
+        return faiss.IndexFlatL2(width)
+
+    class IVF(faiss.IndexIVFFlat):
+        def __init__(self, resources, quantizer, width, cells, metric, config):
+            log.events.append("allocate")
+            super().__init__(quantizer, width, cells, metric)
+
+        def search_c(self, count, *others):
+            log.search_bytes.append(count * self.nprobe * self.d * 4)  # what gpu/impl/IVFFlat.cu allocates
+            super().search_c(count, *others)
+
+    names = {
+        "StandardGpuResources": resources,
+        "GpuIndexFlatConfig": SimpleNamespace,
+        "GpuIndexIVFFlatConfig": SimpleNamespace,
+        "GpuIndexFlatL2": flat,
+        "GpuIndexIVFFlat": IVF,
+        "cast_integer_to_cudastream_t": int,
+        "get_num_gpus": lambda: 1,
+    }
+    for name, value in names.items():
+        monkeypatch.setattr(faiss, name, value, raising=False)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: log.events.append("release"))
+    monkeypatch.setattr(_faiss, "_resources", cache(_faiss._resources.__wrapped__))
+    monkeypatch.setattr(_backends, "why_not", cache(_backends.why_not.__wrapped__))
+    return log
+
+
+def two_domains(count, device):
+    return [x.to(device) for x in (randn(count, 16), torch.zeros(count).long(), torch.arange(count) % 2)]
+
+
+def test_an_ivf_search_fits_in_faisss_scratch_memory(gpu_faiss, device, monkeypatch):
+    monkeypatch.setattr(nearest, "APPROXIMATE_FROM", 500)
+    monkeypatch.setattr("fastdg.matching._faiss._GPU_SCRATCH", scratch := 1 << 16)
+    inputs = two_domains(2000, device)
+    table = fastdg.match_nearest(*inputs, approximate=True, backend="faiss")
+    assert scratch / 8 < max(gpu_faiss.search_bytes) <= scratch / 2
+    assert (table == fastdg.match_nearest(*inputs, backend="torch"))[:, 1].float().mean() > 0.93
+
+
+def test_torchs_cache_is_released_before_faiss_allocates(gpu_faiss, device):
+    for _ in range(2):  # The second call finds FAISS's resources already made.
+        gpu_faiss.events.clear()
+        fastdg.match_nearest(*two_domains(60, device), backend="faiss")
+        assert gpu_faiss.events[:2] == ["release", "allocate"]
+
+
+@pytest.mark.parametrize(
+    ("card", "pairs", "options", "backend"),
+    [
+        ({}, 100, {}, "triton"),
+        ({"major": 7}, 100, {}, "faiss"),
+        ({"major": 7}, 10_000, {}, "torch"),
+        ({"total_memory": 8000}, 100, {}, "faiss"),
+        ({"total_memory": 8000}, 100, {"memory_gib": 1}, "triton"),
+    ],
+)
+def test_auto_takes_faiss_only_for_large_searches_that_triton_cannot_serve(
+    card, pairs, options, backend, gpu_faiss, device, monkeypatch
+):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(nearest, "FAISS_PAIRS", pairs)
+    for name, value in card.items():
+        monkeypatch.setattr(pretend_cuda.card.properties, name, value)
+    fastdg.match_nearest(*two_domains(60, device), **options)
+    assert _backends.used["match_nearest"] == backend
