@@ -99,6 +99,7 @@ def tile_tables(bench: Bench) -> Iterator[Entry]:
         yield Entry("coral.MOMENTS", coral.MOMENTS, size, partial(bench.coral, 65536, 512, size), ("depth",))
         yield Entry("coral.GRADIENT", coral.GRADIENT, size, partial(bench.coral, 65536, 512, size), ("columns",))
     yield Entry("infonce", vars(infonce), "POSITIVES", partial(bench.infonce, 320, 2048, 4), sides)
+    yield Entry("infonce", vars(infonce), "RECOMPUTED_POSITIVES", partial(bench.infonce, 8192, 128, 2), sides)
     yield Entry("coral", vars(coral), "GRAM", partial(bench.coral, 96, 2048, 4), ("columns", "depth"))
     # A search waits for the device, so no graph can hold it.
     yield Entry("nearest.TILES", nearest.TILES, hopper, partial(bench.search, 200_000, 512, 345), sides, replay=False)
@@ -115,7 +116,7 @@ def neighbours(entry: Any, free: tuple[str, ...]) -> list[Any]:
         {name: size}
         for name in free
         for size in (getattr(entry, name) // 2, getattr(entry, name) * 2)
-        if 16 <= size <= 128
+        if (16 if getattr(entry, name) >= 16 else 1) <= size <= 128  # A side under 16 is in no product.
     ]
     others = [{"warps": warps} for warps in (4, 8) if warps != entry.warps]
     others += [{"stages": stages} for stages in (entry.stages + 1, entry.stages - 1) if stages]
