@@ -1,5 +1,6 @@
 """What the launchers share: tile shapes, the precision of products, and the launch itself."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 INTERPRETING: bool = triton.knobs.runtime.interpret
 # With no limit given, Triton 3.6's ptxas spills a register or two to fit one more program on a multiprocessor.
 UNSPILLED = {"maxnreg": 255}
+FULL_CARD = 264  # Two programs for each of an H100's 132 multiprocessors.
 
 
 class Tile(NamedTuple):
@@ -24,12 +26,39 @@ class Tile(NamedTuple):
         return {**sizes, "num_warps": self.warps, "num_stages": self.stages}
 
 
+class Example(NamedTuple):
+    """A call of a launcher on tensors with no memory. Every module's `examples(hopper)` are compiled for each GPU."""
+
+    title: str
+    run: Callable[[], object]
+    tf32: bool = False  # Whether to compile it with TF32 products as well.
+
+
+def shaped(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def title_of(op: str, features: Tensor, *options: str) -> str:
+    shape = " x ".join(f"{size:,}" for size in features.shape)
+    return ", ".join([f"`{op}`", shape, str(features.dtype).removeprefix("torch."), *options])
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
 def round_up(a: int, b: int) -> int:
     return -(-a // b) * b
+
+
+def splits_to_fill(programs: int, length: int, shortest: int) -> int:
+    """Into how many pieces, of `shortest` or more, to cut the loop of each of `programs` so that they fill the card.
+
+    Joining the pieces takes another launch, which a loop of under four pieces does not repay.
+    """
+    if length < 4 * shortest:
+        return 1
+    return max(1, min(FULL_CARD // max(programs, 1), length // shortest))
 
 
 @cache
@@ -41,6 +70,12 @@ def is_hopper(device: torch.device) -> bool:
 def product_dtype(dtype: torch.dtype) -> torch.dtype:
     # The interpreter can load bfloat16, but computes with it wrongly.
     return torch.float32 if INTERPRETING and dtype == torch.bfloat16 else dtype
+
+
+def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Bfloat16 has float32's range, so its gradient can be rounded before the upstream gradient scales it. Float16's
+    would vanish before a gradient scaler reached it."""
+    return product_dtype(dtype) if dtype == torch.bfloat16 else torch.float32
 
 
 def precision(dtype: torch.dtype) -> str:

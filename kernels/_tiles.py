@@ -1,4 +1,8 @@
-"""Device functions shared by the kernels. Their matrices are contiguous and padded to whole tiles."""
+"""Device functions shared by the kernels. Their matrices are contiguous and padded to whole tiles.
+
+Sizes are ordinary arguments, so that a new one compiles nothing. Triton still notes which are multiples of 16, and that
+is all it needs for 16-byte loads.
+"""
 
 import triton
 import triton.language as tl
@@ -13,14 +17,14 @@ def block(base, first_row, first_column, stride, ROWS: tl.constexpr, COLUMNS: tl
 
 @triton.jit
 def inner_products(
-    x, i, j, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    x, i, j, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ):  # fmt: skip
     """The tile of `x @ x.T` whose corner is (i, j)."""
     products = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for k in range(0, WIDTH, DEPTH):
-        a = tl.load(block(x, i, k, WIDTH, ROWS, DEPTH))
-        b = tl.load(block(x, j, k, WIDTH, COLUMNS, DEPTH))
+    for k in range(0, width, DEPTH):
+        a = tl.load(block(x, i, k, width, ROWS, DEPTH))
+        b = tl.load(block(x, j, k, width, COLUMNS, DEPTH))
         products = tl.dot(a, tl.trans(b), products, input_precision=PRECISION)
     return products
 

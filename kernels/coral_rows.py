@@ -35,28 +35,52 @@ def slice_of(starts, sizes, piece, splits):
     return start + piece % splits * length, start + tl.minimum(piece % splits * length + length, size)
 
 
+@triton.jit(do_not_specialize=["n"])
+def tally_kernel(ids, tallies, n, span, BLOCK: tl.constexpr):
+    """A program owns one domain within `span` ids, and writes how many of them are its own. Bound by latency."""
+    k, split = tl.program_id(0), tl.program_id(1)
+    mine = tl.zeros((BLOCK,), tl.int32)
+    for first in range(split * span, tl.minimum(split * span + span, n), BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        mine += (tl.load(ids + at, at < n, -1) == k).to(tl.int32)
+    tl.store(tallies + k * tl.num_programs(1) + split, tl.sum(mine))
+
+
 @triton.jit(do_not_specialize=["n", "domains"])
-def group_kernel(ids, order, owner, starts, sizes, n, domains, BLOCK: tl.constexpr):
-    """A program owns one domain. It reads all ids twice, and writes its share of a stable sort. Bound by latency."""
-    k = tl.program_id(0)
-    below, stray = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
-    for first in range(0, n, BLOCK):
+def group_kernel(ids, tallies, order, owner, starts, sizes, n, domains, span, BLOCK: tl.constexpr):
+    """A program owns one domain within `span` ids, and writes its share of a stable sort. It finds where that starts
+    from `tallies` or, if it has all the ids, by reading them twice. Bound by latency.
+    """
+    k, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    below = tl.zeros((BLOCK,), tl.int32)
+    if tallies is None:
+        for first in range(0, n, BLOCK):
+            at = first + tl.arange(0, BLOCK)
+            below += (tl.load(ids + at, at < n, k) < k).to(tl.int32)
+        start = tl.sum(below)
+        end = start
+    else:
+        earlier = tl.zeros((BLOCK,), tl.int32)
+        for first in range(0, k * splits + split, BLOCK):
+            at = first + tl.arange(0, BLOCK)
+            tally = tl.load(tallies + at, at < k * splits + split, 0)
+            earlier += tally
+            below += tl.where(at < k * splits, tally, 0)
+        start, end = tl.sum(below), tl.sum(earlier)
+    stray = tl.zeros((BLOCK,), tl.int32)
+    for first in range(split * span, tl.minimum(split * span + span, n), BLOCK):
         at = first + tl.arange(0, BLOCK)
         theirs = tl.load(ids + at, at < n, k)
-        below += (theirs < k).to(tl.int32)
         stray |= ((theirs < 0) | (theirs >= domains)).to(tl.int32)
-    tl.device_assert(tl.max(stray) == 0, "domains must be in range(num_domains)")
-    start = tl.sum(below)
-    end = start
-    for first in range(0, n, BLOCK):
-        at = first + tl.arange(0, BLOCK)
-        mine = tl.load(ids + at, at < n, -1) == k
+        mine = (theirs == k) & (at < n)
         place = end + tl.cumsum(mine.to(tl.int32), 0) - 1
         tl.store(order + place, at, mine)
         tl.store(owner + place, tl.zeros((BLOCK,), tl.int32) + k, mine)
         end += tl.sum(mine.to(tl.int32))
-    tl.store(starts + k, start)
-    tl.store(sizes + k, end - start)
+    tl.device_assert(tl.max(stray) == 0, "domains must be in range(num_domains)")
+    if split == splits - 1:
+        tl.store(starts + k, start)
+        tl.store(sizes + k, end - start)
 
 
 @triton.jit
@@ -87,21 +111,21 @@ def sum_from_pivot(columns, inside, pivot, order, start, end, row_stride, ROWS: 
 @triton.jit(do_not_specialize=["splits"])
 def sums_kernel(
     x, order, starts, sizes, sums, splits, row_stride, column_stride,
-    D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    d, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """A program owns COLUMNS columns of one piece of a domain, and writes their sums from the pivot. Memory-bound."""
     piece, j = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    columns, inside = x + j.to(tl.int64) * column_stride, j < D
+    columns, inside = x + j.to(tl.int64) * column_stride, j < d
     pivot = pivot_of(columns, inside, order, starts, sizes, piece // splits, row_stride)
     start, end = slice_of(starts, sizes, piece, splits)
     total = sum_from_pivot(columns, inside, pivot, order, start, end, row_stride, ROWS, COLUMNS)
-    tl.store(sums + piece.to(tl.int64) * WIDTH + j, total)
+    tl.store(sums + piece.to(tl.int64) * width + j, total)
 
 
 @triton.jit(do_not_specialize=["splits"])
 def centre_kernel(
     x, order, starts, sizes, counts, sums, means, y, splits, row_stride, column_stride,
-    D: tl.constexpr, WIDTH: tl.constexpr, POOLED: tl.constexpr, PRECISION: tl.constexpr,
+    d, width, POOLED: tl.constexpr, PRECISION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """A program owns COLUMNS columns of one piece of a domain, and writes them to `y`. Memory-bound.
@@ -110,41 +134,41 @@ def centre_kernel(
     """
     piece, j = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     k = (piece // splits).to(tl.int64)
-    columns, inside = x + j.to(tl.int64) * column_stride, j < D
+    columns, inside = x + j.to(tl.int64) * column_stride, j < d
     pivot = pivot_of(columns, inside, order, starts, sizes, k, row_stride)
     start, end = slice_of(starts, sizes, piece, splits)
     count = tl.load(counts + k)
     if POOLED:
-        shift = (tl.load(means + k * D + j, inside, 0) - pivot.to(tl.float64)).to(tl.float32)
+        shift = (tl.load(means + k * d + j, inside, 0) - pivot.to(tl.float64)).to(tl.float32)
     else:
         if sums is None:
             shift = sum_from_pivot(columns, inside, pivot, order, start, end, row_stride, ROWS, COLUMNS)
         else:
             shift = tl.zeros((COLUMNS,), tl.float32)
             for split in range(splits):
-                shift += tl.load(sums + (k * splits + split) * WIDTH + j)
+                shift += tl.load(sums + (k * splits + split) * width + j)
         shift /= tl.maximum(count, 1).to(tl.float32)
-        tl.store(means + k * D + j, pivot.to(tl.float64) + shift.to(tl.float64), inside & (piece % splits == 0))
+        tl.store(means + k * d + j, pivot.to(tl.float64) + shift.to(tl.float64), inside & (piece % splits == 0))
     scale = row_scale(count)
     for first in range(start, end, ROWS):
         values = (from_pivot(columns, inside, pivot, order, first, end, row_stride, ROWS) - shift[None, :]) * scale
         at = (first + tl.arange(0, ROWS))[:, None]
-        tl.store(y + at.to(tl.int64) * WIDTH + j[None, :], operand(values, y.dtype.element_ty, PRECISION), at < end)
+        tl.store(y + at.to(tl.int64) * width + j[None, :], operand(values, y.dtype.element_ty, PRECISION), at < end)
 
 
 @triton.jit(do_not_specialize=["domains"])
-def means_kernel(means, counts, pulls, partial, domains, weight, D: tl.constexpr, BLOCK: tl.constexpr):
+def means_kernel(means, counts, pulls, partial, domains, weight, d, BLOCK: tl.constexpr):
     """A program owns BLOCK columns of the means, and writes their `pulls` and one `partial`. Bound by latency."""
     j = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     usable = usable_domains(counts, domains)
     centre, squares = tl.zeros((BLOCK,), tl.float64), tl.zeros((BLOCK,), tl.float64)
     for k in range(domains):
-        centre += tl.load(means + tl.cast(k, tl.int64) * D + j, (j < D) & (tl.load(counts + k) >= 2), 0)
+        centre += tl.load(means + tl.cast(k, tl.int64) * d + j, (j < d) & (tl.load(counts + k) >= 2), 0)
     centre /= tl.maximum(usable, 1).to(tl.float64)
     for k in range(domains):
-        count, at = tl.load(counts + k), tl.cast(k, tl.int64) * D + j
-        gap = tl.where(count >= 2, tl.load(means + at, j < D, 0) - centre, 0)
+        count, at = tl.load(counts + k), tl.cast(k, tl.int64) * d + j
+        gap = tl.where(count >= 2, tl.load(means + at, j < d, 0) - centre, 0)
         squares += gap * gap
         pull = gap.to(tl.float32) * (2 * weight * pair_share(usable) / tl.maximum(count, 1).to(tl.float32))
-        tl.store(pulls + at, pull, j < D)
+        tl.store(pulls + at, pull, j < d)
     tl.store(partial + tl.program_id(0), tl.sum(squares))

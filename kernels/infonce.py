@@ -2,8 +2,9 @@
 
 An entry is one feature vector. These buffers have `padded` entries, so that the tile kernels mask no load:
 
-    z       [padded, WIDTH]  the unit features, in the products' dtype; zeros for absent entries
+    z       [padded, width]  the unit features, in the products' dtype; zeros for absent entries
     ids     [5, padded]      label; part; start and end of the entries that may be positives; index in the input
+    gaps    [2, padded]      with other ranks' sorted entries: the stretch between start and end that has no positive
     reals   [6, padded]      lse (the negatives' log-sum-exp, base 2); slope (the summed loss's derivative in it);
                              1 / norm; 1 if present; loss; number of pairs
     totals  [3]              summed loss; number of pairs; largest slope
@@ -12,20 +13,22 @@ Positives share a label, lie within each other's start and end, and differ in pa
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import _launch
-from ._launch import UNSPILLED, Tile, ceil_div, matmul, precision, product_dtype, round_up
+from ._launch import UNSPILLED, Example, Tile, ceil_div, precision, product_dtype, round_up, shaped
 from .infonce_forward import negatives_kernel, positives_kernel, prepare_kernel, total_kernel
 from .infonce_gradient import narrow_kernel, project_kernel, weights_kernel
 
 PADDING = 128  # A multiple of every tile's side.
 PROGRAMS = 512  # Rows are split among programs until there are about this many.
-STORED_ENTRIES = 2048  # Up to here a wide batch keeps its cosines instead of computing them again.
+STORED_ENTRIES = 2048  # Up to here a batch keeps its cosines instead of computing them again.
+FEW_ENTRIES = 256  # Up to here a batch has too few tiles of positives to be worth spreading over the card.
+PIECE_ENTRIES = 256  # The fewest columns of W that a program of `narrow_kernel` takes.
 SORTED_ENTRIES = 1024  # Past here a flat batch is sorted by label, so that few tiles hold positives.
 CHUNK_ELEMENTS = 1 << 26  # Of W at a time.
 
@@ -42,7 +45,44 @@ NARROW = {
 # By bytes in an element: the tiles of wide batches, and of those among them whose cosines are stored.
 WIDE = {2: Tile(128, 64, 64, 8, 3), 4: Tile(128, 32, 32, 8, 3)}
 SMALL = {2: Tile(64, 32, 64, 4, 3), 4: Tile(64, 16, 32, 4, 3)}
-POSITIVES = Tile(64, 16, 32, 4, 2)
+# The tiles of `positives_kernel`. On stored cosines it takes no product, so a program can have very few rows.
+POSITIVES = Tile(2, 64, 32, 4, 2)
+TALL_POSITIVES = Tile(64, 16, 32, 4, 2)
+
+
+class LabelSort(NamedTuple):
+    """Where the sorted entries come from, and where the own ones' positives lie. All None for an unsorted batch."""
+
+    order: Tensor | None = None
+    starts: Tensor | None = None
+    ends: Tensor | None = None
+    gaps: Tensor | None = None
+
+
+def sort_by_label(labels: Tensor, own: int, padded: int) -> LabelSort:
+    """The own entries must stay first, so they and the other ranks' are sorted apart, and a label has a run in each."""
+    mine, order = labels[:own].sort(stable=True)
+    starts, ends = torch.searchsorted(mine, mine), torch.searchsorted(mine, mine, right=True)
+    if own == len(labels):
+        return LabelSort(order, starts, ends)
+    theirs, their_order = labels[own:].sort(stable=True)
+    gaps = labels.new_zeros((2, padded), dtype=torch.int32)
+    gaps[0, :own], gaps[1, :own] = ends, own + torch.searchsorted(theirs, mine)
+    gaps[1, own:].fill_(padded)
+    ends = own + torch.searchsorted(theirs, mine, right=True)
+    return LabelSort(torch.cat([order, own + their_order]), starts, ends, gaps)
+
+
+def exchange_in_input_order(
+    exchange: Callable[[Tensor, Tensor], None], stats: Tensor, totals: Tensor, order: Tensor | None
+) -> None:
+    """The ranks share natural logarithms, and know nothing of each other's sorts."""
+    shared = stats if order is None else torch.empty_like(stats).index_copy_(1, order, stats)
+    shared[0] *= math.log(2)
+    exchange(shared, totals)
+    shared[0] /= math.log(2)
+    if order is not None:
+        stats.copy_(shared.index_select(1, order))
 
 
 def infonce(
@@ -59,7 +99,7 @@ def infonce(
     launch, new = _launch.launch, features.new_empty
     matched, d = features.dim() == 3, features.shape[-1]
     per_row = features.shape[1] if matched else 1
-    grad = new((own, *features.shape[1:]) if need_grad else 0, dtype=torch.float32)
+    grad = new((own, *features.shape[1:]) if need_grad else 0, dtype=_launch.gradient_dtype(features.dtype))
     entries, own = features.shape[0] * per_row, own * per_row
     if not entries:
         return features.new_zeros((), dtype=torch.float32), grad
@@ -71,22 +111,20 @@ def infonce(
     z, ids = new((padded, width), dtype=dtype), new((5, padded), dtype=torch.int64)
     reals, totals = new((6, padded), dtype=torch.float32), new(3, dtype=torch.float64)
     loss = new((), dtype=torch.float32)
-    stored = new((padded, padded), dtype=torch.float32) if not narrow and padded <= STORED_ENTRIES else None
-    tile = narrow[0] if narrow else (WIDE if stored is None else SMALL)[dtype.itemsize]
+    stores = padded <= STORED_ENTRIES and (not narrow or padded > FEW_ENTRIES)
+    stored = new((padded, padded), dtype=torch.float32) if stores else None
+    tile = narrow[0] if narrow else (SMALL if stores else WIDE)[dtype.itemsize]
     scale = 1 / (tau * math.log(2))
-    products: dict[str, Any] = {"WIDTH": width, "PRECISION": precision(dtype)}
-    strips = {"ROWS": 16, "DEPTH": min(width & -width, 256), "num_warps": 8}
+    products: dict[str, Any] = {"width": width, "PRECISION": precision(dtype)}
+    strips = {"ROWS": 16, "DEPTH": width if narrow else 256, "num_warps": 8}
 
-    order = starts = ends = None
-    if not matched and entries > SORTED_ENTRIES and exchange is None:
-        ascending, order = labels.sort(stable=True)
-        starts, ends = torch.searchsorted(ascending, ascending), torch.searchsorted(ascending, ascending, right=True)
+    sort = sort_by_label(labels, own, padded) if not matched and entries > SORTED_ENTRIES else LabelSort()
     launch(
         prepare_kernel, (padded // strips["ROWS"],), features, labels.contiguous(),
         None if domains is None else domains.contiguous(), None if mask is None else mask.contiguous(),
-        order, starts, ends, z, ids, reals, entries, per_row, padded,
-        features.stride(0), features.stride(1) if matched else 0, features.stride(-1),
-        D=d, MATCHED=matched, **products, **strips, **UNSPILLED,
+        sort.order, sort.starts, sort.ends, z, ids, reals, entries=entries, own=own, per_row=per_row, padded=padded,
+        row_stride=features.stride(0), entry_stride=features.stride(1) if matched else 0,
+        column_stride=features.stride(-1), d=d, MATCHED=matched, **products, **strips, **UNSPILLED,
     )  # fmt: skip
 
     # Rows run on to a whole multiple of PADDING, so that kernels with different tiles read only what was written.
@@ -94,36 +132,82 @@ def infonce(
     span = ceil_div(columns, ceil_div(PROGRAMS, max(height // tile.rows, 1)))
     splits = ceil_div(columns, span)
     partial = new((splits, padded), dtype=torch.float32)
-    buffers = z, stored, ids, reals
-    grid: tuple[int, ...] = height // tile.rows, splits
-    launch(negatives_kernel, grid, *buffers, partial, padded, span, scale, **products, **tile.options())
-    grid = height // POSITIVES.rows, 1
-    options = POSITIVES.options() | UNSPILLED
-    launch(positives_kernel, grid, *buffers, partial, padded, splits, scale, **products, **options)
-    launch(total_kernel, (1,), reals, totals, loss, padded, own, int(mean), BLOCK=1024, num_warps=8)
+    launch(
+        negatives_kernel, (height // tile.rows, splits), z, stored, ids, reals, partial,
+        padded=padded, span=span, scale=scale, NARROW=bool(narrow), **products, **tile.options(),
+    )  # fmt: skip
+    positives = POSITIVES if stores and padded > FEW_ENTRIES else TALL_POSITIVES
+    launch(
+        positives_kernel, (ceil_div(own, positives.rows),), z, stored, ids, sort.gaps, reals, partial,
+        padded=padded, splits=splits, scale=scale, **products, **positives.options(), **UNSPILLED,
+    )  # fmt: skip
+    launch(total_kernel, (1,), reals, totals, loss, padded=padded, own=own, mean=int(mean), BLOCK=1024, num_warps=8)
     if exchange:
-        reals[0] *= math.log(2)
-        exchange(reals[:2, :entries], totals[:2])
-        reals[0] /= math.log(2)
+        exchange_in_input_order(exchange, reals[:2, :entries], totals[:2], sort.order)
         totals[2] = reals[1, :entries].max()
         loss = (totals[0] / totals[1].clamp(min=1) if mean else totals[0]).float()
     if not need_grad:
         return loss, grad
 
-    if narrow:
+    gradient = {"padded": padded, "own": own, "inverse_tau": 1 / tau, "mean": int(mean), "d": d}
+
+    def project(dz: Tensor, *, first: int, rows: int, splits: int) -> None:
         launch(
-            narrow_kernel, (ceil_div(own, narrow[1].rows),), z, ids, reals, totals, grad, padded, own, scale, 1 / tau,
-            int(mean), D=d, PRECISION=products["PRECISION"], **narrow[1].options(),
+            project_kernel, (ceil_div(rows, strips["ROWS"]),), z, dz, ids, reals, totals, grad,
+            splits=splits, first=first, width=width, **gradient, **strips,
         )  # fmt: skip
+
+    if narrow:
+        programs = ceil_div(own, narrow[1].rows)
+        span = round_up(ceil_div(padded, _launch.splits_to_fill(programs, padded, PIECE_ENTRIES)), PADDING)
+        splits = ceil_div(padded, span)
+        pieces = new((splits, padded, width), dtype=torch.float32) if splits > 1 else None
+        launch(
+            narrow_kernel, (programs, splits), z, ids, sort.gaps, reals, totals, grad, pieces,
+            span=span, scale=scale, PRECISION=products["PRECISION"], **gradient, **narrow[1].options(), **UNSPILLED,
+        )  # fmt: skip
+        if pieces is not None:
+            project(pieces, first=0, rows=own, splits=splits)
         return loss, grad
     step = max(PADDING, CHUNK_ELEMENTS // padded // PADDING * PADDING)
     chunk = new((min(step, height), padded), dtype=dtype)
     for first in range(0, height, step):
         rows = min(step, height - first)
-        grid = columns, rows // tile.rows
-        launch(weights_kernel, grid, *buffers, totals, chunk, padded, first, scale, **products, **tile.options())
         launch(
-            project_kernel, (rows // strips["ROWS"],), z, matmul(chunk[:rows], z), ids, reals, totals, grad, padded,
-            first, own, 1 / tau, int(mean), D=d, WIDTH=width, **strips,
+            weights_kernel, (columns, rows // tile.rows), z, stored, ids, sort.gaps, reals, totals, chunk,
+            padded=padded, first=first, scale=scale, **products, **tile.options(),
         )  # fmt: skip
+        project(_launch.matmul(chunk[:rows], z), first=first, rows=rows, splits=1)
     return loss, grad
+
+
+def example(shape: tuple[int, ...], dtype: torch.dtype, *options: str, tf32: bool = False) -> Example:
+    features, ids = shaped(*shape, dtype=dtype), shaped(shape[0], dtype=torch.int64)
+    shared = "two ranks" in options
+
+    def run() -> None:
+        infonce(
+            features, ids, domains=ids if "domains" in options else None,
+            mask=shaped(*shape[:2], dtype=torch.bool) if "mask" in options else None, tau=0.05, mean=True,
+            need_grad=True, own=shape[0] // 2 if shared else shape[0],
+            exchange=(lambda stats, totals: None) if shared else None,
+        )  # fmt: skip
+
+    return Example(_launch.title_of("match_infonce" if len(shape) == 3 else "infonce", features, *options), run, tf32)
+
+
+def examples(hopper: bool) -> Iterator[Example]:
+    """Float16 and bfloat16 share their tiles, as do the two float32 precisions, so each tile meets one of each pair
+    on every architecture, and the narrowest and the widest meet both."""
+    for on_hopper, size, width in NARROW:
+        if on_hopper == hopper:
+            dtype = torch.bfloat16 if size == 2 else torch.float32
+            yield example((8192, 4, width), dtype, tf32=size == 4)
+            yield example((512, 4, width), dtype)
+    for dtype in (torch.bfloat16, torch.float32):
+        yield example((64, 5, 2048), dtype, "mask")
+        yield example((8192, 4, 512), dtype, tf32=dtype == torch.float32)
+    yield example((8192, 64), torch.float16, "domains")
+    yield example((8192, 128), torch.bfloat16, "two ranks")
+    yield example((8192, 512), torch.bfloat16, "two ranks")
+    yield example((100, 507), torch.float16)

@@ -9,47 +9,49 @@ NEVER = tl.constexpr(-1e30)  # Stands for log 0, and unlike -inf can be subtract
 LN2 = tl.constexpr(0.6931471805599453)
 
 
-@triton.jit(do_not_specialize=["entries", "width"])
+@triton.jit(do_not_specialize=["entries", "own", "per_row"])
 def prepare_kernel(
-    x, labels, domains, mask, order, starts, ends, z, ids, reals, entries, width, padded,
+    x, labels, domains, mask, order, starts, ends, z, ids, reals, entries, own, per_row, padded,
     row_stride, entry_stride, column_stride,
-    D: tl.constexpr, WIDTH: tl.constexpr, MATCHED: tl.constexpr, PRECISION: tl.constexpr,
+    d, width, MATCHED: tl.constexpr, PRECISION: tl.constexpr,
     ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """A program owns ROWS entries: it reads their features, and writes `z`, `ids` and 1 / norm. Memory-bound."""
     at = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     present = at < entries
     source = at if order is None else tl.load(order + at, present, 0)
-    row = source // width
+    row = source // per_row
     if mask is not None:
         present &= tl.load(mask + source, present, 0) != 0
+    anchor = present & (at < own)
     if MATCHED:
-        start, end = row * width, row * width + width
+        start, end = row * per_row, row * per_row + per_row
     elif order is None:
         start, end = at * 0, at * 0 + entries
     else:
-        start, end = tl.load(starts + at, present, 0), tl.load(ends + at, present, 0)
+        start, end = tl.load(starts + at, anchor, 0), tl.load(ends + at, anchor, 0)
     tl.store(ids + at, tl.load(labels + row, present, 0))
     tl.store(ids + padded + at, at if domains is None else tl.load(domains + row, present, 0))
-    tl.store(ids + 2 * padded + at, tl.where(present, start, entries))
-    tl.store(ids + 3 * padded + at, tl.where(present, end, 0))
+    tl.store(ids + 2 * padded + at, tl.where(anchor, start, entries))
+    tl.store(ids + 3 * padded + at, tl.where(anchor, end, 0))
     tl.store(ids + 4 * padded + at, source)
 
-    x += (row * row_stride + source % width * entry_stride)[:, None]
+    x += (row * row_stride + source % per_row * entry_stride)[:, None]
     k = tl.arange(0, DEPTH).to(tl.int64)[None, :]
     # The squares are taken relative to the largest entry so far, so that they neither overflow nor vanish.
     peak = tl.full((ROWS,), 1e-37, tl.float32)
     square = tl.zeros((ROWS,), tl.float32)
-    for first in range(0, WIDTH, DEPTH):
-        values = tl.load(x + (first + k) * column_stride, present[:, None] & (first + k < D), 0).to(tl.float32)
+    for first in range(0, width, DEPTH):
+        values = tl.load(x + (first + k) * column_stride, present[:, None] & (first + k < d), 0).to(tl.float32)
         higher = tl.maximum(peak, tl.max(tl.abs(values), 1))
         values /= higher[:, None]
         square = square * (peak / higher) * (peak / higher) + tl.sum(values * values, 1)
         peak = higher
     inverse = tl.where(square == 0, 0, 1 / tl.sqrt_rn(tl.where(square == 0, 1, square)) / peak)
-    for first in range(0, WIDTH, DEPTH):
-        values = tl.load(x + (first + k) * column_stride, present[:, None] & (first + k < D), 0).to(tl.float32)
-        tl.store(z + at[:, None] * WIDTH + first + k, operand(values * inverse[:, None], z.dtype.element_ty, PRECISION))
+    for first in range(0, width, DEPTH):
+        values = tl.load(x + (first + k) * column_stride, present[:, None] & (first + k < d), 0).to(tl.float32)
+        unit = operand(values * inverse[:, None], z.dtype.element_ty, PRECISION)
+        tl.store(z + at[:, None] * width + first + k, unit, first + k < width)
     tl.store(reals + at, tl.zeros((ROWS,), tl.float32))
     tl.store(reals + padded + at, tl.zeros((ROWS,), tl.float32))
     tl.store(reals + 2 * padded + at, inverse)
@@ -73,11 +75,21 @@ def are_positives(ids, reals, padded, i, j, ROWS: tl.constexpr, COLUMNS: tl.cons
 
 
 @triton.jit
-def positives_span(ids, padded, i, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """The columns, from a tile's edge, that hold all positives of the rows from i."""
+def positives_span(ids, gaps, padded, i, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """The columns, from a tile's edge, that hold all positives of the rows from i. They start at `start`, and from
+    `gap` on they lie `skip` further to the right. `end` does not count the skipped ones."""
     rows = i + tl.arange(0, ROWS)
     start, end = tl.load(ids + 2 * padded + rows).to(tl.int32), tl.load(ids + 3 * padded + rows).to(tl.int32)
-    return tl.min(start) // COLUMNS * COLUMNS, tl.max(end)
+    gap, skip = 0, 0
+    if gaps is not None:
+        gap = tl.cdiv(tl.max(tl.load(gaps + rows)), COLUMNS) * COLUMNS
+        skip = tl.maximum(tl.min(tl.load(gaps + padded + rows)) // COLUMNS * COLUMNS - gap, 0)
+    return tl.min(start) // COLUMNS * COLUMNS, tl.max(end) - skip, gap, skip
+
+
+@triton.jit
+def past_gap(column, gap, skip, COLUMNS: tl.constexpr):
+    return tl.multiple_of(column + tl.where(column >= gap, skip, 0), COLUMNS)
 
 
 @triton.jit
@@ -97,11 +109,11 @@ def softplus(margin):
 
 @triton.jit
 def cosines(
-    z, stored, padded, i, j, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    z, stored, padded, i, j, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ):  # fmt: skip
     if stored is None:
-        tile = inner_products(z, i, j, WIDTH, ROWS, COLUMNS, DEPTH, PRECISION)
+        tile = inner_products(z, i, j, width, ROWS, COLUMNS, DEPTH, PRECISION)
     else:
         tile = tl.load(block(stored, i, j, padded, ROWS, COLUMNS))
     return tile
@@ -109,25 +121,26 @@ def cosines(
 
 @triton.jit(do_not_specialize=["span"])
 def negatives_kernel(
-    z, stored, ids, reals, partial, padded, span, scale,
-    WIDTH: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    z, stored, ids, reals, partial, padded, span, scale, width,
+    NARROW: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """A program owns ROWS entries against `span` tiles of columns. Their negatives' log-sum-exp goes to `partial`.
 
-    It keeps the cosines in `stored`, if given. Bound by the products, and below a WIDTH of 128 by the exponentials.
+    If NARROW, the features are DEPTH wide and its own stay loaded. It keeps the cosines in `stored`, if given. Bound by
+    the products, and below a width of 128 by the exponentials.
     """
     i, split = tl.program_id(0) * ROWS, tl.program_id(1)
     own_labels = tl.load(ids + i + tl.arange(0, ROWS))
-    if DEPTH == WIDTH:
-        own = tl.load(block(z, i, 0, WIDTH, ROWS, WIDTH))
+    if NARROW:
+        own = tl.load(block(z, i, 0, DEPTH, ROWS, DEPTH))
     peak = tl.full((ROWS,), NEVER, tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
     for tile in range(split * span, tl.minimum(split * span + span, padded // COLUMNS)):
         j = tile * COLUMNS
-        if DEPTH == WIDTH:
-            s = tl.dot(own, tl.trans(tl.load(block(z, j, 0, WIDTH, COLUMNS, WIDTH))), input_precision=PRECISION)
+        if NARROW:
+            s = tl.dot(own, tl.trans(tl.load(block(z, j, 0, DEPTH, COLUMNS, DEPTH))), input_precision=PRECISION)
         else:
-            s = inner_products(z, i, j, WIDTH, ROWS, COLUMNS, DEPTH, PRECISION)
+            s = inner_products(z, i, j, width, ROWS, COLUMNS, DEPTH, PRECISION)
         if stored is not None:
             tl.store(block(stored, i, j, padded, ROWS, COLUMNS), s)
         s = tl.where(are_negatives(ids, reals, padded, own_labels, j, COLUMNS), s * scale, float("-inf"))
@@ -139,8 +152,8 @@ def negatives_kernel(
 
 @triton.jit(do_not_specialize=["splits"])
 def positives_kernel(
-    z, stored, ids, reals, partial, padded, splits, scale,
-    WIDTH: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    z, stored, ids, gaps, reals, partial, padded, splits, scale,
+    width, PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """A program owns ROWS entries. It joins their `partial`s, visits the tiles that hold their positives, and writes
     their lse, slope, loss and number of pairs. Bound by latency for matched rows, which have one or two such tiles.
@@ -149,17 +162,19 @@ def positives_kernel(
     rows = i + tl.arange(0, ROWS)
     peak = tl.full((ROWS,), NEVER, tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
-    for split in range(splits):
-        part = tl.load(partial + tl.cast(split, tl.int64) * padded + rows)
-        higher = tl.maximum(peak, part)
-        total = total * tl.exp2(peak - higher) + tl.exp2(part - higher)
+    for first in range(0, splits, 16):
+        split = (first + tl.arange(0, 16)).to(tl.int64)[None, :]
+        parts = tl.load(partial + split * padded + rows[:, None], split < splits, float("-inf"))
+        higher = tl.maximum(peak, tl.max(parts, 1))
+        total = total * tl.exp2(peak - higher) + tl.sum(tl.exp2(parts - higher[:, None]), 1)
         peak = higher
     lse = peak + tl.log2(total)
 
     slope, loss, pairs = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
-    start, end = positives_span(ids, padded, i, ROWS, COLUMNS)
-    for j in range(start, end, COLUMNS):
-        margin = lse[:, None] - cosines(z, stored, padded, i, j, WIDTH, ROWS, COLUMNS, DEPTH, PRECISION) * scale
+    start, end, gap, skip = positives_span(ids, gaps, padded, i, ROWS, COLUMNS)
+    for step in range(start, end, COLUMNS):
+        j = past_gap(step, gap, skip, COLUMNS)
+        margin = lse[:, None] - cosines(z, stored, padded, i, j, width, ROWS, COLUMNS, DEPTH, PRECISION) * scale
         positive = are_positives(ids, reals, padded, i, j, ROWS, COLUMNS)
         slope += tl.sum(tl.where(positive, sigmoid(margin), 0), 1)
         loss += tl.sum(tl.where(positive, softplus(margin), 0), 1)

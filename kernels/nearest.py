@@ -1,12 +1,15 @@
 """The segmented nearest-neighbour search: every class and domain in one launch."""
 
+from collections.abc import Iterator
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from . import _launch
-from ._launch import Tile
+from ._launch import Example, Tile
 from ._tiles import inner_products
 
 # By whether the GPU is a Hopper. Points are padded to a multiple of PADDING wide, with SPARE_ROWS after the last.
@@ -29,7 +32,7 @@ def insert(low, at, score, place):
 @triton.jit
 def search_kernel(
     points, bias, tasks, scores, places,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    width, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """A program owns one task: up to ROWS queries of one search. It reads all of that search's candidates, and writes
     each query's four lowest scores, ascending, with their rows in `points`. Bound by the products.
@@ -42,7 +45,7 @@ def search_kernel(
     low1, low2, low3, at1, at2, at3 = low0, low0, low0, at0, at0, at0
     lanes = tl.arange(0, COLUMNS)
     for first in range(start, end, COLUMNS):
-        tile = inner_products(points, query, first, WIDTH, ROWS, COLUMNS, DEPTH, "tf32x3")
+        tile = inner_products(points, query, first, width, ROWS, COLUMNS, DEPTH, "tf32x3")
         inside = first + lanes < end
         tile = tl.where(inside[None, :], tl.load(bias + first + lanes, inside, 0)[None, :] - tile, float("inf"))
         for _ in range(4):
@@ -83,6 +86,11 @@ def search(points: Tensor, bias: Tensor, segments: Tensor) -> tuple[Tensor, Tens
     scores = points.new_empty(int(queries.sum()), 4)
     places = torch.empty_like(scores, dtype=torch.int32)
     _launch.launch(
-        search_kernel, (len(tasks),), points, bias, tasks, scores, places, WIDTH=points.shape[1], **tile.options()
+        search_kernel, (len(tasks),), points, bias, tasks, scores, places, width=points.shape[1], **tile.options()
     )
     return scores, places
+
+
+def examples(hopper: bool) -> Iterator[Example]:
+    segments = torch.tensor([[0, 64, 64, 64]])  # The launcher reads these, so they need memory.
+    yield Example("`match_nearest`", partial(search, torch.empty(256, 512), torch.empty(128), segments))

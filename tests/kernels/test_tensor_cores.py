@@ -5,7 +5,6 @@ from functools import partial
 import pytest
 import torch
 from helpers import assert_like_reference, randint, randn
-from standins import tensor_cores
 from torch.backends.cuda import matmul
 
 import fastdg
@@ -15,11 +14,6 @@ triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
 if not triton.knobs.runtime.interpret:
     pytest.skip("a GPU has tensor cores of its own", allow_module_level=True)
-
-
-@pytest.fixture(autouse=True)
-def installed():
-    tensor_cores.install()
 
 
 @triton.jit

@@ -69,6 +69,7 @@ def _round_as_a_gpu(interpreter):
         result = op(widened(left).data, widened(right).data)
         return handle(result, tl.int1) if result.dtype == np.bool_ else handle(to_bfloat16(result), tl.bfloat16)
 
+    @np.errstate(all="ignore")  # Tensor cores pass infinities and NaN on without a word.
     def dot(self, a, b, total, precision, imprecise_sums):
         if not a.dtype.scalar.is_fp32():  # Products of 16-bit numbers are exact in float32.
             return plain_dot(self, widened(a), widened(b), total, precision, imprecise_sums)
@@ -97,6 +98,27 @@ def _skip_chores(interpreter):
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
+def _remember_types(interpreter):
+    """Every operation builds its result's block type and a table of NumPy dtypes anew, though there are few."""
+    import triton.language as tl
+
+    build, look_up, block_types, numpy_types = tl.block_type.__init__, interpreter._get_np_dtype, {}, {}
+
+    def build_once(self, element_ty, shape):
+        key = element_ty.name, *map(int, shape)
+        if key not in block_types:
+            build(self, element_ty, shape)
+            block_types[key] = dict(vars(self))
+        vars(self).update(block_types[key])
+
+    def look_up_once(dtype):
+        if dtype.name not in numpy_types:
+            numpy_types[dtype.name] = look_up(dtype)
+        return numpy_types[dtype.name]
+
+    tl.block_type.__init__, interpreter._get_np_dtype = build_once, look_up_once
+
+
 @cache
 def install():
     """Change the interpreter for the rest of this process. A second call does nothing."""
@@ -109,4 +131,5 @@ def install():
         raise RuntimeError("set TRITON_INTERPRET=1 before Triton is imported")
     _round_as_a_gpu(interpreter)
     _skip_chores(interpreter)
+    _remember_types(interpreter)
     _launch.INTERPRETING = False  # The launchers need no longer keep bfloat16 from the interpreter.
