@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastdg._tensors import is_ordinary
+from fastdg._tensors import is_addressable
 
 # The values of `Dtype` in csrc/common.h.
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float64: 3, torch.uint8: 4}
@@ -13,7 +13,7 @@ def address(tensor: Tensor | None) -> int:
     """Where a tensor's values start. The caller keeps the tensor alive during the call."""
     if tensor is None:
         return 0
-    if not is_ordinary(tensor):
+    if not is_addressable(tensor):
         raise TypeError(f"fastdg's kernels do not support this {type(tensor).__name__}: its memory is not its values")
     return tensor.data_ptr()
 

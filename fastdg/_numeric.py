@@ -18,7 +18,7 @@ def sent(x: Tensor, device: torch.device) -> Tensor:
     if not (x.is_cpu and device.type == "cuda"):
         return x.to(device)
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("a CUDA graph would replay numbers made on the host; use a CUDA generator, or none")
+        raise RuntimeError("a CUDA graph cannot hold a CPU generator's draws or a group's exchange of sizes")
     return x.pin_memory().to(device, non_blocking=True)
 
 

@@ -28,11 +28,21 @@ _HARMLESS_BITS = reduce(or_, (DispatchKeySet(getattr(DispatchKey, name)).raw_rep
 _BASE_TYPES = (Tensor, nn.Parameter)
 
 
-def is_ordinary(x: Tensor) -> bool:
+def is_addressable(x: Tensor) -> bool:
     """Whether `x` is on the CPU or CUDA, and its values are what lies at its address with its strides."""
-    if _dispatch_keys(x).raw_repr() & ~_HARMLESS_BITS:
+    return not _dispatch_keys(x).raw_repr() & ~_HARMLESS_BITS
+
+
+def is_ordinary(x: Tensor) -> bool:
+    """Whether `x` is addressable and its storage holds all of it. A caller's may have been freed, as FSDP's are."""
+    if not is_addressable(x):
         return False
-    return x.untyped_storage().nbytes() > 0 or x.numel() == 0
+    if x.is_contiguous():
+        end = x.storage_offset() * x.itemsize + x.nbytes
+    else:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        end = (x.storage_offset() + last + 1) * x.itemsize
+    return end <= x.untyped_storage().nbytes() or x.numel() == 0
 
 
 def is_transformed() -> bool:
@@ -71,8 +81,8 @@ def usable(name: str, x: Tensor) -> Tensor:
         x = unwrapped(name, x)  # It may have outlived its transform.
     if x.is_neg() or x._is_zerotensor():
         return x.clone()
-    if not (_dispatch_keys(x).raw_repr() & ~_HARMLESS_BITS or is_ordinary(x)):
-        raise TypeError(f"{name} has no values: its storage has been freed")
+    if is_addressable(x) and not is_ordinary(x):
+        raise TypeError(f"{name} has no values: its storage has been freed or shrunk")
     return x
 
 
@@ -82,7 +92,7 @@ def unwrapped(name: str, x: Tensor, *, whole_batch: bool = False) -> Tensor:
         if _functorch.is_batchedtensor(x) and not whole_batch:
             raise TypeError(f"this op does not support vmap over {name}; call it in a loop")
         if torch._is_functional_tensor(x):
-            torch._sync(x)  # type: ignore[no-untyped-call]
+            torch._sync(x)
         x = _functorch.get_unwrapped(x)
     return x
 
@@ -100,7 +110,7 @@ def readable(name: str, x: Tensor) -> Tensor:
         plain = torch.empty(x.shape, dtype=x.dtype, device=x.device)
         plain.copy_(x)  # What it returns may be wrapped again.
         x = plain
-    if x.device.type in ("cpu", "cuda") and not is_compiling() and not is_ordinary(x):
+    if x.device.type in ("cpu", "cuda") and not is_compiling() and not is_addressable(x):
         raise TypeError(f"this op does not support {name} under a transform or a tracer; call it outside")
     return x
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastdg import _ops
-from fastdg._tensors import is_ordinary, is_traced, is_transformed
+from fastdg._tensors import is_addressable, is_traced, is_transformed
 
 _CACHED_ELEMENTS = 1 << 18
 
@@ -64,7 +64,7 @@ def _backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None
 
 def _backward_eagerly(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     """At most one pass over the saved gradient. Where the graph is about to be freed, it may be handed on itself."""
-    if upstream is None or torch.is_grad_enabled() or is_traced(upstream) or not is_ordinary(upstream):
+    if upstream is None or torch.is_grad_enabled() or is_traced(upstream) or not is_addressable(upstream):
         return _backward(ctx, upstream, None)
     features, grad = ctx.saved_tensors
     unscaled = upstream.is_cpu and upstream.tolist() == 1

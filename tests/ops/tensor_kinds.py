@@ -92,6 +92,11 @@ def freed(x):
     return x
 
 
+def one_byte_short(x):
+    x.untyped_storage().resize_(x.untyped_storage().nbytes() - 1)
+    return x
+
+
 def compressed(x):
     require(x.dim() == 2)
     return x.to_sparse_csr()
@@ -128,6 +133,8 @@ UNREADABLE = {
     "nested": partial(nested, torch.strided),
     "jagged": partial(nested, torch.jagged),
     "freed": freed,
+    "shrunk": lambda x: one_byte_short(x.clone()),
+    "strided and shrunk": lambda x: one_byte_short(with_gaps(x)),
 }
 
 

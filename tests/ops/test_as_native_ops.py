@@ -40,6 +40,7 @@ def test_opcheck(backend, device, case):
 
 
 @each_loss
+@pytest.mark.not_repeated
 def test_gradcheck(name, device):
     x, loss, _ = problem(name, device)
     assert torch.autograd.gradcheck(loss, x.detach().double().requires_grad_())
@@ -146,6 +147,7 @@ def test_compiles_whole_with_changing_batch_sizes(device):
 
 
 @each_pair
+@pytest.mark.not_repeated
 def test_training_follows_the_reference(name, backend, device):
     x, loss, reference = problem(name, device, backend, rows=24, width=9)
 

@@ -212,5 +212,5 @@ def test_a_cuda_graph_cannot_capture_draws_from_the_host(device, monkeypatch):
     x = randn(9, 4).to(device)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    with pytest.raises(RuntimeError, match="use a CUDA generator"):
+    with pytest.raises(RuntimeError, match="cannot hold a CPU generator"):
         Mixup(1.0, generator=seeded())(x, x)

@@ -51,7 +51,7 @@ def test_every_public_op_is_tried():
     assert "coral" in ops and ops <= set(tensor_kinds.OPS)
 
 
-@pytest.mark.parametrize("make", [tensor_kinds.Wrapper, tensor_kinds.negated_view, tensor_kinds.freed])
+@pytest.mark.parametrize("make", [tensor_kinds.Wrapper, tensor_kinds.negated_view])
 def test_no_address_is_given_for_a_tensor_that_does_not_hold_its_values(make):
     for describe in (_native.address, _native.rows):
         with pytest.raises(TypeError, match="its memory is not its values"):

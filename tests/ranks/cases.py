@@ -7,7 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from steps import around_steps
 from torch import nn
+from torch.distributed._functional_collectives import all_gather_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import fastdg
@@ -15,7 +18,6 @@ from fastdg import _backends
 from fastdg._ranks import SizedGroup
 from fastdg.matching import nearest
 from fastdg.train import run
-from fastdg.train.loop import Loop
 
 CPU = torch.device("cpu")
 CASES = {}
@@ -51,6 +53,19 @@ def loss_case(name, rows, width, cut, backend, group, folder, sized=False):
     }[name]()
     loss.backward()
     return loss.detach(), layer.weight.grad / layer.weight.grad.norm(), layer.weight.grad.norm()
+
+
+def wrapped_case(group, folder):
+    """Features that are sharded over the ranks, and labels whose gathering may not have finished."""
+    torch.manual_seed(0)
+    whole, labels = torch.randn(12, 5, requires_grad=True), torch.randint(3, (12,))
+    features = whole
+    if group is not None:
+        replicated = DTensor.from_local(whole, init_device_mesh("cpu", (2,)), [Replicate()])
+        features = replicated.redistribute(placements=[Shard(0)])
+        labels = all_gather_tensor(*own(6, group, labels), 0, group)
+    loss = fastdg.infonce(features, labels)
+    return loss.detach(), torch.autograd.grad(loss, whole)[0], fastdg.match_nearest(features, labels * 0, labels)
 
 
 def table_case(match, cut, options, group, folder):
@@ -96,15 +111,14 @@ def resume_case(group, folder):
         fastdg.fit(model, data, fastdg.MatchDG(contrastive_epochs=1), 2, out=folder / name, **options)
         return model.state_dict()
 
-    def stop(loop, batch):
-        if loop.stage.name == "classifier" and batch.step == 9:
+    def stop(take_step, stage, step):
+        if stage == "classifier" and step == 9:
             raise KeyboardInterrupt
-        step(loop, batch)
+        take_step()
 
-    whole, step = train("whole"), Loop.step_on
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    whole = train("whole")
+    with pytest.MonkeyPatch.context() as patch, around_steps(stop), pytest.raises(KeyboardInterrupt):
         patch.setattr(run.SharedClock, "FIRST_QUESTION", 2)
-        patch.setattr(Loop, "step_on", stop)
         train("cut")
     return [torch.equal(value, whole[name]) for name, value in train("cut").items()]
 
@@ -158,6 +172,7 @@ CASES |= {
     "evaluate one": partial(evaluate_case, 1),
     "resume": resume_case,
     "nan": nan_case,
+    "wrapped": wrapped_case,
 }
 if not _backends.why_not("faiss", CPU):
     CASES["approximate"] = approximate_case

@@ -35,6 +35,16 @@ def test_known_sizes_are_not_exchanged(name, group, monkeypatch):
 
 
 @each_loss
+@pytest.mark.parametrize("width", [2, 300])  # CORAL exchanges moments at the first, and rows at the second.
+def test_a_loss_waits_once_with_a_plain_group_and_never_with_sizes(name, width, group, device, counted):
+    arguments = CASES[name].arguments(width, device)
+    for given, most in ((_ranks.SizedGroup(group, [rows_of(arguments)]), 0), (group, 1)):
+        with counted() as counts:
+            CASES[name].answer(arguments | {"group": given}, backend="torch")
+        assert len(counts.waits) <= most, counts.waits
+
+
+@each_loss
 def test_a_size_that_is_not_this_ranks_is_refused(name, group):
     arguments = CASES[name].arguments(7)
     with pytest.raises(ValueError, match=f"rank 0 was given {rows_of(arguments)} rows"):
