@@ -42,7 +42,7 @@ def is_ordinary(x: Tensor) -> bool:
     else:
         last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
         end = (x.storage_offset() + last + 1) * x.itemsize
-    return end <= x.untyped_storage().nbytes() or x.numel() == 0
+    return bool(end <= x.untyped_storage().nbytes()) or x.numel() == 0
 
 
 def is_transformed() -> bool:
