@@ -5,17 +5,23 @@ OLDEST ?= .venv-oldest
 NEWEST ?= .venv-newest
 NEWEST_PYTHON ?= python3.14
 BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 # A change to one of these needs a new install; Python sources are picked up in place.
 BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt) $(shell find csrc -type f)
 
-.PHONY: demo test lint test-oldest test-newest test-asan bench tune gpu-check
+.PHONY: demo test test-pretend lint test-oldest test-newest test-asan bench tune gpu-check
 
 demo: $(VENV)/.core-installed
 	$(BIN)/fastdg train $(ARGS)
 
+# The second pass is on the pretend GPU. Status 5 means that ARGS chose none of its tests.
 test: $(VENV)/.dev-installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
+	$(PYTEST) --pretend-cuda -m repeated $(ARGS) $(if $(ARGS),|| [ $$? = 5 ])
+
+test-pretend: $(VENV)/.dev-installed
+	$(PYTEST) --pretend-cuda -m repeated $(ARGS)
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check

@@ -1,4 +1,5 @@
 import os
+from collections import defaultdict
 
 import pytest
 import torch
@@ -16,8 +17,39 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--pretend-cuda"):
         pretend_cuda.install()
+        settings.register_profile("brief", settings.get_profile("seeded"), max_examples=5)
+        settings.load_profile("brief")
     elif not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported.
+
+
+def repeated_on_the_pretend_gpu(items):
+    """Every test that is written for a GPU, and a slice of the others that take one where there is one: for each test,
+    op and back end, the first case and the last. Triton's interpreter is slow, and takes only the last."""
+    chosen, cases = [], defaultdict(list)
+    for item in items:
+        options = item.callspec.params if hasattr(item, "callspec") else {}
+        if item.get_closest_marker("not_repeated"):
+            continue
+        if item.path.parent.name == "gpu" or "counted" in item.fixturenames or hasattr(item.module, "pretend_cuda"):
+            chosen.append(item)
+        elif item.path.parent.name == "trainer" or "device" in item.fixturenames:
+            cases[item.function, str(options.get("name")), options.get("backend"), options.get("mix")].append(item)
+    for (_, _, backend, _), alike in cases.items():
+        if backend != "native":  # Those passes take CPU tensors, whatever `device` is.
+            chosen += alike[-1:] if backend == "triton" else {alike[0], alike[-1]}
+    return chosen
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    if not pretend_cuda.installed():
+        return
+    for item in repeated_on_the_pretend_gpu(items):
+        item.add_marker("repeated")
+    for item in items:
+        if marker := item.get_closest_marker("cannot_pretend"):
+            item.add_marker(pytest.mark.skip(reason=f"the pretend GPU has no {marker.args[0]}"))
 
 
 @pytest.fixture

@@ -1,5 +1,8 @@
 """What the op tests share."""
 
+import os
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -12,6 +15,12 @@ def need(backend, device):
     if reason := _backends.why_not(backend, device):
         pytest.skip(reason)
     return device
+
+
+def child_environment(**variables):
+    """For a process that runs on one thread and may import the tests' own modules."""
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent)]))
+    return os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | variables
 
 
 def randn(*shape, seed=0):

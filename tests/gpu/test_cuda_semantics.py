@@ -2,6 +2,9 @@
 
 import pytest
 import torch
+from gpu.problems import SEARCH_WAITS, quick_width
+from standins import pretend_cuda
+from steps import recorded_waits
 
 from fastdg import _backends
 from fastdg._cases import CASES, WIDTHS, backends_of, judge, with_dtype
@@ -12,7 +15,15 @@ ALL = [(name, backend) for name in CASES for backend in backends_of(name) if (na
 
 every_op = pytest.mark.parametrize(("name", "backend"), ALL)
 every_loss = pytest.mark.parametrize(("name", "backend"), [pair for pair in ALL if CASES[pair[0]].differentiable])
-pytestmark = pytest.mark.parametrize("width", WIDTHS)
+
+
+@pytest.fixture(params=WIDTHS)
+def width(request, name):
+    """Triton's interpreter is slow, so on the pretend GPU only the test of waits takes both widths."""
+    both = request.function is test_never_waits_for_the_gpu and name != "match_balanced"
+    if pretend_cuda.installed() and not both and request.param != quick_width(name):
+        pytest.skip("too slow in the interpreter")
+    return request.param
 
 
 def assert_right(case, arguments, answer, *limits):
@@ -27,6 +38,7 @@ def overwrite(arguments, fresh):
 
 
 @every_op
+@pytest.mark.cannot_pretend("streams")
 def test_side_stream(name, backend, width, device):
     """The inputs arrive late on a side stream, so a launch on any other stream reads the stale ones."""
     case = CASES[name]
@@ -83,6 +95,7 @@ def test_half_precision(name, backend, width, dtype, autocast, device):
 
 
 @every_loss
+@pytest.mark.cannot_pretend("graphs")
 def test_graph_replays_on_new_inputs(name, backend, width, device):
     case = CASES[name]
     arguments = case.arguments(width, device)
@@ -101,20 +114,21 @@ def test_graph_replays_on_new_inputs(name, backend, width, device):
         assert_right(case, arguments, answer)
 
 
-@every_loss
+@every_op
 def test_never_waits_for_the_gpu(name, backend, width, device):
     case = CASES[name]
     arguments = case.arguments(width, device)
-    case.answer(arguments, backend)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    if not pretend_cuda.installed():
+        case.answer(arguments, backend)  # A library may wait while it sets itself up.
+    with recorded_waits() as waits:
         answer = case.answer(arguments, backend)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert_right(case, arguments, answer)
+    if backend != "faiss":  # It is searched a group at a time.
+        assert len(waits()) <= SEARCH_WAITS.get(name, 0), waits()
 
 
 @every_op
+@pytest.mark.cannot_pretend("races")
 def test_repeats_bit_for_bit(name, backend, width, device):
     """Triton's interpreter runs one program at a time, so only here can a race show."""
     case = CASES[name]

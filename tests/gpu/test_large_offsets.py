@@ -6,6 +6,8 @@ import torch
 import fastdg
 from fastdg._cases import CASES, judge
 
+pytestmark = pytest.mark.cannot_pretend("memory of its own")
+
 
 def require_free_memory(gib):
     if torch.cuda.mem_get_info()[0] < gib * 2**30:

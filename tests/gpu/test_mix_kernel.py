@@ -46,6 +46,7 @@ def test_the_extension_has_its_kernel_where_there_is_nvcc(device):
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.cannot_pretend("device-side assertions")
 def test_a_stray_index_is_a_device_side_assertion(backend):
     call = f"fastdg.mix_gather(torch.ones(3, 9).cuda(), ids(0), ids(3), 0.5, backend={backend!r}).sum().item()"
     done = subprocess.run([sys.executable, "-c", START + call], capture_output=True, text=True)
@@ -53,6 +54,7 @@ def test_a_stray_index_is_a_device_side_assertion(backend):
 
 
 @pytest.mark.parametrize("backend", ["native"])
+@pytest.mark.cannot_pretend("machine code")
 def test_compute_sanitizer_finds_nothing(backend, monkeypatch):
     if not (sanitizer := shutil.which("compute-sanitizer")):
         pytest.skip("no compute-sanitizer")
@@ -64,6 +66,7 @@ def test_compute_sanitizer_finds_nothing(backend, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.cannot_pretend("memory of its own")
 def test_offsets_past_2_to_the_31(backend, device):
     if torch.cuda.mem_get_info()[0] < 8 << 30:
         pytest.skip("needs 8 GiB of free GPU memory")

@@ -22,6 +22,7 @@ def test_second_derivative():
 
 
 @pytest.mark.parametrize("kind", [float, torch.tensor])
+@pytest.mark.cannot_pretend("torch.compile")
 def test_compiles_with_a_changing_scale(kind):
     torch.compiler.reset()
     compiled = torch.compile(grad_reverse, fullgraph=True, backend="aot_eager")

@@ -37,6 +37,7 @@ def test_nan_gets_through():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.cannot_pretend("torch.compile")
 def test_they_compile_whole_with_changing_batch_sizes():
     def both(logits, labels, domains):
         return irm_penalty(logits, labels, domains) + vrex_penalty(logits[:, 0], domains, num_domains=3)

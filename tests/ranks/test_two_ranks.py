@@ -1,5 +1,4 @@
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -8,18 +7,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from helpers import child_environment
 from ranks import cases
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+ENVIRONMENT = child_environment(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
 
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    ranks = [
-        subprocess.Popen([sys.executable, cases.__file__, rank, folder], env=os.environ | ENVIRONMENT) for rank in "01"
-    ]
+    ranks = [subprocess.Popen([sys.executable, cases.__file__, rank, folder], env=ENVIRONMENT) for rank in "01"]
     try:
         assert [rank.wait(240) for rank in ranks] == [0, 0]
     finally:
@@ -45,9 +43,7 @@ def torchrun(folder, *flags):
         place = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *place, "-m", "fastdg", "train"]
     command += ["--data", "d.npz", "--test-domains", "2", "--epochs", "2", "--contrastive-epochs", "1", *flags]
-    return subprocess.run(
-        command, cwd=folder, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=120
-    )
+    return subprocess.run(command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True, timeout=120)
 
 
 def test_torchrun_writes_one_run_and_counts_each_sample_once(tmp_path):

@@ -1,9 +1,18 @@
 import numpy as np
 import pytest
 import torch
+from standins import pretend_cuda
 from torch import nn
 
 import fastdg
+
+
+@pytest.fixture(autouse=True)
+def without_the_interpreter(monkeypatch):
+    """These tests take thousands of steps, each of which would cost Triton's interpreter a tenth of a second or more.
+    tests/gpu trains every method through the kernels."""
+    if pretend_cuda.installed():
+        monkeypatch.setenv("FASTDG_BACKEND", "torch")
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ def train(flags):
     return json.loads(Path("run/results.json").read_text())
 
 
+@pytest.mark.not_repeated
 def test_the_default_data_trains_and_prints_each_domain(capsys):
     results = train("--epochs 1 --contrastive-epochs 1 --image-size 8")
     assert list(results["splits"]["test"]["domains"]) == ["0", "90"]

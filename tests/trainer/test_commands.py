@@ -128,7 +128,8 @@ def test_data_prints_counts(capsys):
     assert capsys.readouterr().out.splitlines()[1].split() == ["cat", "20", "20", "20", "60"]
 
 
-def test_compare_tabulates_skips_finished_runs_and_refuses_other_settings(capsys, monkeypatch):
+@pytest.mark.not_repeated
+def test_compare_tabulates_skips_finished_runs_and_refuses_other_settings(capsys):
     command = [
         "compare",
         "--data",

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import child_environment
 from steps import around_steps
 from torch import nn
 
@@ -50,6 +51,7 @@ def files(folder):
         (fastdg.LISAMethod(), {"precision": "float16"}),
     ],
 )
+@pytest.mark.not_repeated
 def test_a_run_that_is_stopped_again_and_again_ends_bit_for_bit_the_same(
     data, make_model, tmp_path, stop_after, method, options
 ):
@@ -72,11 +74,11 @@ def test_a_run_that_is_stopped_again_and_again_ends_bit_for_bit_the_same(
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.not_repeated
 def test_a_run_that_is_killed_at_arbitrary_moments_ends_bit_for_bit_the_same(tmp_path):
     command = [sys.executable, Path(__file__).with_name("killer.py"), tmp_path]
-    path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
     # A forked process cannot start CUDA, and an optimiser asks after it even on the CPU.
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
+    environment = child_environment(CUDA_VISIBLE_DEVICES="")
     stages = json.loads(subprocess.check_output(command, env=environment, timeout=200))
     assert set(stages) == {0, 1} and files(tmp_path / "cut") == files(tmp_path / "whole")
     first, second = (torch.load(tmp_path / name / "checkpoint.pt", weights_only=True) for name in ("cut", "whole"))

@@ -3,8 +3,10 @@
 import inspect
 from functools import wraps
 
+import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
 
 from . import card, ledger
 from .places import HOST, place_of, tensors_in
@@ -48,9 +50,19 @@ def _check_places(tensors):
             raise RuntimeError(f"NCCL got a tensor on {place}, but this rank's device is cuda:{card.state.current}")
 
 
+def _leaves_a_parameter_out(module, outputs):
+    pending, reached = [tensor.grad_fn for tensor in tensors_in(tree_leaves(outputs))], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in reached:
+            reached.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    used = {node.variable for node in reached if hasattr(node, "variable")}
+    return any(weight.requires_grad and weight not in used for weight in module.parameters())
+
+
 def install():
     start, new_group, get_backend = dist.init_process_group, dist.new_group, dist.get_backend
-    start_ddp = DistributedDataParallel.__init__
+    start_ddp, forward_ddp = DistributedDataParallel.__init__, DistributedDataParallel.forward
 
     def start_on_gloo(backend=None, *args, device_id=None, **kwargs):
         start("gloo", *args, **kwargs)
@@ -68,6 +80,13 @@ def install():
             _check_places(module.parameters())
         start_ddp(self, module, **kwargs)
 
+    def forward(self, *args, **kwargs):
+        outputs = forward_ddp(self, *args, **kwargs)
+        searching = self.find_unused_parameters and self.require_backward_grad_sync and torch.is_grad_enabled()
+        if searching and _is_nccl(self.process_group) and _leaves_a_parameter_out(self, outputs):
+            ledger.wait("DDP asks whether any rank used a parameter")  # Its reducer does, in C++, after backward.
+        return outputs
+
     vars(dist).update(
         {name: _checked(name) for name in ON_TENSORS + WAITING},
         init_process_group=start_on_gloo,
@@ -75,3 +94,4 @@ def install():
         get_backend=lambda group=None: "nccl" if _is_nccl(group) else get_backend(group),
     )
     DistributedDataParallel.__init__ = start_ddp_on_host
+    DistributedDataParallel.forward = forward
