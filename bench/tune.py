@@ -42,7 +42,7 @@ class Bench:
         return lambda **k: with_backward(partial(fastdg.match_infonce, **k), x.view(-1, 4, width), labels[::4])
 
     def coral(self, rows: int, width: int, size: int) -> Make:
-        inputs = self._inputs(rows, width, size, 4)
+        inputs = self._inputs(rows, min(width, 128) if self.tiny else width, size, 4)
         return lambda **k: with_backward(partial(fastdg.coral, num_domains=4, **k), *inputs)
 
     def search(self, rows: int, width: int, classes: int) -> Make:
@@ -99,7 +99,7 @@ def tile_tables(bench: Bench) -> Iterator[Entry]:
         yield Entry("coral.MOMENTS", coral.MOMENTS, size, partial(bench.coral, 65536, 512, size), ("depth",))
         yield Entry("coral.GRADIENT", coral.GRADIENT, size, partial(bench.coral, 65536, 512, size), ("columns",))
     yield Entry("infonce", vars(infonce), "POSITIVES", partial(bench.infonce, 320, 2048, 4), sides)
-    yield Entry("infonce", vars(infonce), "RECOMPUTED_POSITIVES", partial(bench.infonce, 8192, 128, 2), sides)
+    yield Entry("infonce", vars(infonce), "TALL_POSITIVES", partial(bench.infonce, 8192, 128, 2), sides)
     yield Entry("coral", vars(coral), "GRAM", partial(bench.coral, 96, 2048, 4), ("columns", "depth"))
     # A search waits for the device, so no graph can hold it.
     yield Entry("nearest.TILES", nearest.TILES, hopper, partial(bench.search, 200_000, 512, 345), sides, replay=False)

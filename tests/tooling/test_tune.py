@@ -51,3 +51,9 @@ def test_on_a_gpu_a_tile_is_timed_in_a_graph_with_the_candidate_in_force(monkeyp
     monkeypatch.setattr(tune, "_prepared", lambda *_: (entry, lambda: torch.ones(1), torch.ones(1)))
     monkeypatch.setattr(testing, "do_bench_cudagraph", lambda side, return_mode: table["key"])  # in milliseconds
     assert tune.time_tile("cuda", False, 0, 250.0) == 0.25 and table == {"key": 1.0}
+
+
+def test_every_entry_names_a_tile_that_the_kernels_have():
+    pytest.importorskip("triton")
+    for entry in tune.tile_tables(tune.Bench("cpu", tiny=True)):
+        assert tune.neighbours(entry.table[entry.key], entry.free)
