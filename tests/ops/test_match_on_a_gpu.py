@@ -13,17 +13,11 @@ from fastdg import _backends
 from fastdg.matching import balanced, nearest
 
 
-@pytest.fixture(autouse=True)
-def pretend_only():
-    if not pretend_cuda.installed():
-        pytest.skip("it counts on the pretend GPU; run with --pretend-cuda")
-
-
 @pytest.mark.parametrize("classes", [2, 10])
-def test_balanced_matching_waits_once_a_domain_whatever_the_classes(classes, device, monkeypatch):
+def test_balanced_matching_waits_once_a_domain_whatever_the_classes(classes, counted, device, monkeypatch):
     inputs = randn(1000, 32), randint(classes, 1000, seed=1), randint(5, 1000, seed=2)
     on_gpu = [x.to(device) for x in inputs]
-    with pretend_cuda.counted() as counts:
+    with counted() as counts:
         table = fastdg.match_balanced(*on_gpu)
     assert len(counts.waits) <= 5 + 5, counts.waits
     monkeypatch.setattr(balanced, "strip_rows", lambda columns, device: 7)  # a class at a time
@@ -31,7 +25,7 @@ def test_balanced_matching_waits_once_a_domain_whatever_the_classes(classes, dev
 
 
 @pytest.fixture
-def gpu_faiss(monkeypatch):
+def gpu_faiss(counted, monkeypatch):
     """FAISS's CPU indexes under the GPU ones' names. Gives what was asked of them and of torch's cache, in order."""
     faiss = pytest.importorskip("faiss")
     from fastdg.matching import _faiss
