@@ -24,21 +24,23 @@ def pytest_configure(config):
 
 
 def repeated_on_the_pretend_gpu(items):
-    """Every test that is written for a GPU, and a slice of the others that take one where there is one: for each test,
-    op and back end, the first case and the last. Triton's interpreter is slow, and takes only the last."""
+    """Every test that is written for a GPU, and a slice of the op and trainer tests. An op test gives its first and
+    last case for each op and back end. Triton's cases and the trainer's are slow, and give only the last."""
     chosen, cases = [], defaultdict(list)
     for item in items:
-        options = item.callspec.params if hasattr(item, "callspec") else {}
+        folder, options = item.path.parent.name, item.callspec.params if hasattr(item, "callspec") else {}
         if item.get_closest_marker("not_repeated"):
             continue
-        if item.path.parent.name == "gpu" or "counted" in item.fixturenames or hasattr(item.module, "pretend_cuda"):
+        if folder == "gpu" or "counted" in item.fixturenames or hasattr(item.module, "pretend_cuda"):
             chosen.append(item)
-        elif item.path.parent.name == "trainer" or "device" in item.fixturenames:
-            cases[item.function, str(options.get("name")), options.get("backend"), options.get("mix")].append(item)
-    for (_, _, backend, _), alike in cases.items():
-        if backend != "native":  # Those passes take CPU tensors, whatever `device` is.
-            chosen += alike[-1:] if backend == "triton" else {alike[0], alike[-1]}
-    return chosen
+        elif folder == "trainer":
+            cases[item.function] = [item]
+        elif folder == "ops" and "device" in item.fixturenames:
+            backend = options.get("backend")
+            if backend != "native":  # Those passes take CPU tensors, whatever `device` is.
+                kept = cases[item.function, str(options.get("name")), backend, options.get("mix")]
+                kept[:] = [item] if backend == "triton" else [*kept[:1], item]
+    return chosen + [item for kept in cases.values() for item in kept]
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.

@@ -12,6 +12,7 @@ from fastdg.matching import _source, nearest
 @pytest.mark.parametrize(
     ("backend", "rows"), [(b, r) for b in ("native", "faiss", "torch") for r in (2, 17, 90)] + [("triton", 40)]
 )
+@pytest.mark.not_repeated
 def test_blocks_stay_within_the_budget_and_give_the_same_table(backend, rows, device, monkeypatch):
     features = (randn(40, 8) + 100).half()[randint(40, 120)]  # Many are equal, and in different blocks.
     labels, domains, sizes, fetch = (

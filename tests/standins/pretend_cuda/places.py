@@ -11,6 +11,7 @@ HOST = torch.device("cpu")
 TOLD_THE_TRUTH = (
     "torch._dynamo", "torch._functorch", "torch._inductor", "torch._library", "torch._subclasses", "torch._utils",
     "torch.autograd", "torch.distributed", "torch.fx", "torch.nn.parallel", "torch.serialization", "torch.storage",
+    "torch.utils.checkpoint",
 )  # fmt: skip
 GO_BETWEENS = (__package__, "torch.overrides", "torch._tensor", "torch._jit_internal")
 
