@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastdg._native import address
+
 faiss: Any = import_module("faiss")  # The CPU build's stubs lack the GPU names.
 
 _GPU_SCRATCH = 512 << 20  # In bytes. Left alone, FAISS reserves up to 1.5 GiB.
@@ -65,4 +67,4 @@ def most_ivf_queries(probes: int, width: int) -> int:
 def pointer(x: Tensor) -> Any:
     # faiss.contrib.torch_utils would do this, but it patches FAISS for the whole process.
     cast = faiss.cast_integer_to_float_ptr if x.dtype == torch.float32 else faiss.cast_integer_to_idx_t_ptr
-    return cast(x.data_ptr())
+    return cast(address(x))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastdg import _backends
 from fastdg._numeric import strip_rows, unit_rows, widened
+from fastdg._tensors import outside_transforms
 from fastdg.matching._assign import SMALL, assign_each, to_device
 from fastdg.matching._groups import Groups, Search
 from fastdg.matching._source import Source
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 LIKENESS_SAMPLES = 1024
 
 
+@outside_transforms
 def match_balanced(
     features: Tensor,
     labels: Tensor,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fastdg import _backends, _checks, _ranks
+from fastdg._tensors import outside_transforms
 from fastdg.matching._blocks import Fill, fill_in_blocks
 from fastdg.matching._groups import Groups
 from fastdg.matching._source import Source
@@ -24,6 +25,7 @@ APPROXIMATE_FROM = 10_000  # Queries and candidates. In a smaller search, buildi
 MEMORY_GIB = 1.0
 
 
+@outside_transforms
 def match_nearest(
     features: Tensor,
     labels: Tensor,

@@ -24,8 +24,6 @@ def may_be_refused(op, kind, argument):
         return True
     if op == "mix_gather, into out":
         return kind == "vmap" or (argument == "out" and "DTensor" in kind)
-    if op in ("match_nearest", "match_balanced") and kind in ("grad", "functionalize"):
-        return True
     return op in SHAPED_BY_VALUES and kind in ("meta", "vmap", "jit_trace")
 
 
