@@ -1,17 +1,21 @@
-"""Compile every kernel for one GPU architecture, with no GPU: `python -m bench.compile_for_gpu 90` prints JSON.
+"""Compile the kernels for one GPU architecture, with no GPU: `python -m bench.compile_for_gpu 90` prints JSON.
 
 The real launchers run on tensors that have no memory, and each launch is compiled in place of being run, so Triton
-sees exactly the arguments that it would on that GPU.
+sees exactly the arguments that it would on that GPU. The calls are the `examples` of every module in kernels/.
 """
 
+import argparse
 import json
+import os
+import pkgutil
 import re
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from importlib import import_module
+from types import ModuleType
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -19,103 +23,121 @@ import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
-from fastdg.kernels import _launch, coral, infonce, logsumexp, nearest
-
-NAMES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
-
-
-def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="meta")
+from bench import wgmma_hazards
+from fastdg import kernels
+from fastdg.kernels import _launch, probe
 
 
-def run_infonce(shape: tuple[int, ...], dtype: torch.dtype, mask: bool = False, domains: bool = False) -> None:
-    ids, present = empty(shape[0], dtype=torch.int64), empty(*shape[:2], dtype=torch.bool) if mask else None
-    infonce.infonce(
-        empty(*shape, dtype=dtype), ids, ids if domains else None, present, 0.05, True, True, shape[0], None
-    )
+class Architecture(NamedTuple):
+    shared_kib: int  # The most that one program may have.
+    tensor_cores: tuple[str, ...]  # The instructions that a product may use.
 
 
-def run_coral(shape: tuple[int, int], dtype: torch.dtype, gram: bool = False, pooled: bool = False) -> None:
-    pool = (empty(3, dtype=torch.int32), empty(3, shape[1], dtype=torch.float64), id) if pooled else None
-    coral.coral(empty(*shape, dtype=dtype), empty(shape[0], dtype=torch.int64), 3, gram, 1.0, 1.0, True, pool)
+# On sm_100, Triton gives tiles that are too small for tcgen05 to the older instruction.
+ARCHITECTURES = {
+    80: Architecture(163, ("mma",)),
+    86: Architecture(99, ("mma",)),
+    89: Architecture(99, ("mma",)),
+    90: Architecture(227, ("wgmma",)),
+    100: Architecture(227, ("tcgen05", "mma")),
+    120: Architecture(99, ("mma",)),
+}
+TENSOR_CORES = {"tcgen05": "tcgen05.mma", "wgmma": "wgmma.mma_async", "mma": "mma.sync"}
+TENSOR_MEMORY_COLUMNS = 512  # On sm_100. Triton checks this limit, like that on shared memory, only when it launches.
+
+
+def modules() -> list[ModuleType]:
+    return [import_module(f"{kernels.__name__}.{module.name}") for module in pkgutil.iter_modules(kernels.__path__)]
 
 
 def calls(hopper: bool) -> Iterator[tuple[str, Callable[[], object]]]:
-    """Float16 and bfloat16 share their tiles, as do the two float32 precisions, so each tile meets one of each pair
-    on every architecture, and the narrowest and the widest meet both."""
-
-    def call(run: Any, shape: tuple[int, ...], dtype: torch.dtype, **options: bool) -> tuple[str, Callable[[], object]]:
-        op = "coral" if run is run_coral else "match_infonce" if len(shape) == 3 else "infonce"
-        kind = "TF32" if torch.get_float32_matmul_precision() == "high" else NAMES[dtype]
-        title = ", ".join([f"`{op}`", " x ".join(f"{size:,}" for size in shape), kind, *options])
-        return title, partial(run, shape, dtype, **options)
-
-    for on_hopper, size, width in infonce.NARROW:
-        if on_hopper == hopper:
-            yield call(run_infonce, (4096, 4, width), torch.bfloat16 if size == 2 else torch.float32)
-    for dtype in (torch.bfloat16, torch.float32):
-        yield call(run_infonce, (64, 5, 2048), dtype, mask=True)
-        yield call(run_infonce, (8192, 4, 512), dtype)
-    yield call(run_infonce, (8192, 64), torch.float16, domains=True)
-    yield call(run_infonce, (100, 507), torch.float16)
-    yield call(run_coral, (96, 2048), torch.float32, gram=True)
-    yield call(run_coral, (65536, 512), torch.bfloat16)
-    yield call(run_coral, (65536, 512), torch.float32, pooled=True)
-    yield call(run_coral, (1000, 123), torch.float16)
-    yield (
-        "`match_nearest`",
-        partial(nearest.search, torch.empty(256, 512), torch.empty(128), torch.tensor([[0, 64, 64, 64]])),
-    )
-    yield (
-        "`match_balanced`, a half-step",
-        partial(logsumexp.logsumexp, empty(300, 512), empty(200, 512), empty(200), 20.0),
-    )
-
+    yield "The trial launch", partial(probe.launch_one, torch.device("meta"))
+    examples = [example for module in modules() if hasattr(module, "examples") for example in module.examples(hopper)]
+    yield from ((example.title, example.run) for example in examples)
     torch.set_float32_matmul_precision("high")
-    yield call(run_coral, (96, 2048), torch.float32, gram=True)
-    yield call(run_infonce, (4096, 4, 64), torch.float32)
-    yield call(run_infonce, (8192, 4, 512), torch.float32)
+    yield from ((example.title.replace("float32", "TF32"), example.run) for example in examples if example.tf32)
 
 
 def widest_load(ptx: str) -> int:
     """In bytes for a thread, from global memory, whether into registers or straight into shared memory."""
     direct = re.findall(r"ld\.global[.\w:]*?(?:\.v(\d))?\.[bfsu](\d+)\s", ptx)
     copies = re.findall(r"cp\.async\.c[ag]\.shared\.global[^;]*?\], (0x\w+|\d+)", ptx)
-    return max([int(count or 1) * int(bits) // 8 for count, bits in direct] + [int(size, 0) for size in copies])
+    sizes = [int(count or 1) * int(bits) // 8 for count, bits in direct] + [int(size, 0) for size in copies]
+    return max(sizes, default=0)
 
 
-def describe(name: str, cubin: bytes, ptx: str) -> list[dict[str, Any]]:
+def dump(cubin: bytes, what: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    cores = "wgmma" if "wgmma.mma_async" in ptx else "mma" if "mma.sync" in ptx else None
+        tools = triton.knobs.nvidia
+        environment = os.environ | {"NVDISASM_PATH": os.path.dirname(tools.nvdisasm.path)}  # No toolkit is needed.
+        return subprocess.check_output([tools.cuobjdump.path, what, file.name], env=environment, text=True)
+
+
+def describe(name: str, cubin: bytes, ptx: str) -> list[dict[str, Any]]:
+    usage = dump(cubin, "-res-usage")
+    cores = next((name for name, instruction in TENSOR_CORES.items() if instruction in ptx), None)
     common = {"kernel": name, "load_bytes": widest_load(ptx), "tensor_cores": cores}
     found = re.findall(r"REG:(\d+) STACK:(\d+) SHARED:(\d+)", usage)
     return [common | dict(zip(("registers", "spilled", "shared"), map(int, row), strict=True)) for row in found]
 
 
-def compile_all(arch: int) -> dict[str, Any]:
+def inspect_binary(binary: Any) -> dict[str, Any]:
+    (figures,) = describe(binary.name, binary.asm["cubin"], binary.asm["ptx"])
+    figures["shared"] = binary.metadata.shared
+    figures["tensor_memory"] = getattr(binary.metadata, "tmem_size", None) or 0
+    figures["multiplies"] = " tt.dot " in binary.asm["ttir"]
+    if figures["tensor_cores"] == "wgmma":
+        figures["hazards"] = wgmma_hazards.scan(dump(binary.asm["cubin"], "-sass"))
+    return figures
+
+
+def faults(kernel: dict[str, Any], arch: int) -> list[str]:
+    """Why a compiled kernel would fail to launch, be slow or be wrong on that architecture."""
+    limits, multiplies = ARCHITECTURES[arch], kernel["multiplies"]
+    checks = {
+        f"needs {kernel['shared']} bytes of shared memory": kernel["shared"] > limits.shared_kib * 1024,
+        f"needs {kernel['tensor_memory']} columns of tensor memory": kernel["tensor_memory"] > TENSOR_MEMORY_COLUMNS,
+        f"spills {kernel['spilled']} bytes": kernel["spilled"] > 0,
+        f"multiplies with {kernel['tensor_cores']}": multiplies and kernel["tensor_cores"] not in limits.tensor_cores,
+        f"loads {kernel['load_bytes']} bytes at a time": multiplies and kernel["load_bytes"] < 16,
+    }
+    found = [fault for fault, failed in checks.items() if failed] + kernel.get("hazards", [])
+    return [f"sm_{arch}: {kernel['kernel']} in {kernel['call']}: {fault}" for fault in found]
+
+
+def pretend_gpu(arch: int) -> None:
+    absent_gpu = mock.Mock(get_current_target=lambda: GPUTarget("cuda", arch, 32), get_current_device=lambda: 0)
+    triton.runtime.driver.set_active(absent_gpu)
+
+
+def compile_all(arch: int, once: bool) -> dict[str, Any]:
     compiled: dict[str, dict[str, Any]] = {}
     launches: dict[str, list[str]] = {}
+    programs: dict[str, list[int]] = {}
 
     def compile_launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *args: Any, **options: Any) -> None:
         assert grid[0] < 2**31 and all(size <= 65535 for size in grid[1:])
+        launches[title].append(kernel.__name__)
+        programs[title].append(torch.Size(grid).numel())
+        if once and any(figures["kernel"] == kernel.__name__ for figures in compiled.values()):
+            return
         binary = kernel.warmup(first, *args, grid=grid, **options)
-        launches[title].append(binary.name)
         if binary.hash not in compiled:
-            (figures,) = describe(binary.name, binary.asm["cubin"], binary.asm["ptx"])
-            more = {"shared": binary.metadata.shared, "multiplies": " tt.dot " in binary.asm["ttir"]}
-            compiled[binary.hash] = figures | more | {"call": title}
+            compiled[binary.hash] = inspect_binary(binary) | {"call": title}
 
-    absent_gpu = mock.Mock(get_current_target=lambda: GPUTarget("cuda", arch, 32), get_current_device=lambda: 0)
-    triton.runtime.driver.set_active(absent_gpu)
+    pretend_gpu(arch)
     with mock.patch.multiple(_launch, launch=compile_launch, is_hopper=lambda device: arch == 90):
         for title, call in calls(arch == 90):
-            launches[title] = []
+            launches[title], programs[title] = [], []
             call()
-    return {"kernels": list(compiled.values()), "launches": launches}
+    found = [fault for figures in compiled.values() for fault in faults(figures, arch)]
+    return {"kernels": list(compiled.values()), "launches": launches, "programs": programs, "faults": found}
 
 
 if __name__ == "__main__":
-    print(json.dumps(compile_all(int(sys.argv[1]))))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("arch", type=int, choices=ARCHITECTURES)
+    parser.add_argument("--once", action="store_true", help="compile only the first variant of each kernel")
+    print(json.dumps(compile_all(**vars(parser.parse_args()))))

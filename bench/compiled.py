@@ -1,4 +1,4 @@
-"""Record what the compiled kernels use, for docs/gpu.md: `python -m bench.compiled`. Needs nvcc, and no GPU."""
+"""Record what the compiled kernels use, for docs/kernels.md: `python -m bench.compiled`. Needs nvcc, and no GPU."""
 
 import json
 import subprocess
@@ -7,10 +7,8 @@ import tempfile
 from pathlib import Path
 
 from bench import report, results
-from bench.compile_for_gpu import describe
+from bench.compile_for_gpu import ARCHITECTURES, describe
 from fastdg.cli.check import versions
-
-ARCHITECTURES = (80, 86, 90)
 
 
 def main() -> None:
@@ -27,6 +25,8 @@ def main() -> None:
                 "mix_kernel", Path(folder, "mix.cubin").read_bytes(), Path(folder, "mix.ptx").read_text()
             )
         own["launches"]["`mix_gather`, forward"] = ["mix_kernel"]
+    if faults := [fault for build in found.values() for fault in build.pop("faults")]:
+        sys.exit("\n".join(faults))
     results.save(results.FOLDER / "compiled.json", {"versions": versions(), "architectures": found})
     report.main()
 

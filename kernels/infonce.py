@@ -154,7 +154,7 @@ def infonce(
     def project(dz: Tensor, *, first: int, rows: int, splits: int) -> None:
         launch(
             project_kernel, (ceil_div(rows, strips["ROWS"]),), z, dz, ids, reals, totals, grad,
-            splits=splits, first=first, width=width, **gradient, **strips,
+            splits=splits, first=first, width=width, **gradient, **strips, **UNSPILLED,
         )  # fmt: skip
 
     if narrow:

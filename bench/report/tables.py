@@ -97,11 +97,13 @@ def compiled(file: File) -> str:
         ]
         for name in names
     ]
-    calls = dict.fromkeys(call for build in builds.values() for call in build["launches"])
-    launches = [
-        [call, " / ".join(str(len(b["launches"].get(call, "")) or "-") for b in builds.values())] for call in calls
-    ]
+    hopper, launches = builds["sm_90"], []
+    for call, launched in hopper["launches"].items():
+        grids = dict(zip(launched, hopper["programs"].get(call, ()), strict=False))
+        programs = ", ".join(f"{name.removesuffix('_kernel')} {count:,}" for name, count in grids.items())
+        launches.append([call, str(len(launched)), programs or "-"])
     head = ["Kernel", "Registers", "Shared KiB", "Spilled bytes", "Widest load, bytes", "Tensor cores"]
     triton = file["versions"]["triton"]
     intro = f"Each cell is {' / '.join(builds)}, and the largest over the variants that Triton {triton} or nvcc made."
-    return f"{intro}\n\n{table(head, kernels)}\n\n{table(['Call', 'Launches of our kernels'], launches)}"
+    calls = table(["Call, on sm_90", "Launches of our kernels", "Programs in a launch"], launches)
+    return f"{intro}\n\n{table(head, kernels)}\n\n{calls}"

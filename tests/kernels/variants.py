@@ -1,0 +1,54 @@
+"""Prints how many variants Triton would compile as each op meets one width after another. Needs no interpreter."""
+
+import json
+from functools import partial
+
+import torch
+import triton
+
+from bench.compile_for_gpu import pretend_gpu
+from fastdg.kernels import _launch, coral, infonce, logsumexp, nearest
+
+keys = set()
+
+
+def note_instead_of_compiling(*, key, fn, **_):
+    keys.add((fn.name, str(key)))
+    return True
+
+
+def new_variants(call, widths):
+    counts = []
+    for width in widths:
+        before = len(keys)
+        call(width)
+        counts.append(len(keys) - before)
+    return counts
+
+
+def run(module, rows, *options):
+    return lambda width: module.example((*rows, width), torch.bfloat16, *options).run()
+
+
+def search(width):
+    nearest.search(torch.empty(256, width), torch.empty(128), torch.tensor([[0, 64, 64, 64]]))
+
+
+def half_step(width):
+    points = partial(_launch.shaped, dtype=torch.float32)
+    logsumexp.logsumexp(points(300, width), points(200, width), points(200), scale=20.0)
+
+
+pretend_gpu(86)
+triton.knobs.runtime.jit_cache_hook = note_instead_of_compiling
+_launch.launch = lambda kernel, grid, *args, **options: kernel.warmup(*args, grid=grid, **options)
+counts = {
+    "wide infonce": new_variants(run(infonce, (64, 5)), [512, 384, 768, 2048]),
+    "unaligned infonce": new_variants(run(infonce, (100,)), [507, 301, 1001]),
+    "narrow infonce": new_variants(run(infonce, (64, 5)), [128, 80, 96, 112]),
+    "gram coral": new_variants(run(coral, (96,), "gram"), [512, 768, 1280, 2048]),
+    "covariance coral": new_variants(run(coral, (65536,)), [512, 64, 256, 768]),
+    "search": new_variants(search, [512, 32, 96, 2048]),
+    "half-step": new_variants(half_step, [512, 19, 100, 2048]),
+}
+print(json.dumps(counts))
