@@ -132,8 +132,10 @@ def load_batches(
             progress=(steps[i] + 1) / total,
             count=counts[ranks.rank],
             weight=ranks.world / sum(counts),
-            group=ranks.group and SizedGroup(ranks.group, counts),
-            row_group=ranks.group and SizedGroup(ranks.group, [len(share.rows) for share in shares[i]]),
+            group=None if ranks.group is None else SizedGroup(ranks.group, counts),
+            row_group=None
+            if ranks.group is None
+            else SizedGroup(ranks.group, [len(share.rows) for share in shares[i]]),
             **columns,
         )
 
