@@ -17,7 +17,7 @@ from torch import nn
 import fastdg
 from bench import machine, report, results
 from fastdg.train import loop
-from fastdg.train.methods import matchdg
+from fastdg.methods import matchdg
 
 SAMPLES, CLASSES, DOMAINS, WIDTH = 600_000, 345, 5, 512
 

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from fastdg import reference
+from fastdg._settings import setting
 from fastdg.losses import coral, grad_reverse, infonce, irm_penalty, match_distance, match_infonce, vrex_penalty
 from fastdg.matching import MatchedRows, match_balanced, match_nearest, match_objects, match_random
 from fastdg.mixing import lisa_partners, mix_gather
@@ -11,8 +12,9 @@ from fastdg.nn import LISA, CORALLoss, InfoNCELoss, MatchInfoNCELoss, Mixup
 
 if TYPE_CHECKING:
     from fastdg.data import DomainDataset, read_data
-    from fastdg.models import HDUVA, Classifier
-    from fastdg.train import CORAL, DANN, ERM, IBIRM, IRM, LISAMethod, MatchDG, MixupMethod, VREx, evaluate, fit, load
+    from fastdg.methods import CORAL, DANN, ERM, IBIRM, IRM, LISAMethod, MatchDG, MixupMethod, VREx, method
+    from fastdg.models import HDUVA, Classifier, Outputs
+    from fastdg.train import Batch, Draw, Method, Stage, Step, evaluate, fit, load
 
 __all__ = [
     "CORAL",
@@ -22,16 +24,22 @@ __all__ = [
     "IBIRM",
     "IRM",
     "LISA",
+    "Batch",
     "CORALLoss",
     "Classifier",
     "DomainDataset",
+    "Draw",
     "InfoNCELoss",
     "LISAMethod",
     "MatchDG",
     "MatchInfoNCELoss",
     "MatchedRows",
+    "Method",
     "Mixup",
     "MixupMethod",
+    "Outputs",
+    "Stage",
+    "Step",
     "VREx",
     "coral",
     "evaluate",
@@ -47,21 +55,28 @@ __all__ = [
     "match_nearest",
     "match_objects",
     "match_random",
+    "method",
     "mix_gather",
     "read_data",
     "reference",
+    "setting",
     "vrex_penalty",
 ]
 
+# These load on first use, so that a program that wants a loss imports nothing but torch.
+_LAZY = {
+    "data": ("DomainDataset", "read_data"),
+    "models": ("HDUVA", "Classifier", "Outputs"),
+    "train": ("Batch", "Draw", "Method", "Stage", "Step", "evaluate", "fit", "load"),
+    "methods": ("CORAL", "DANN", "ERM", "IBIRM", "IRM", "LISAMethod", "MatchDG", "MixupMethod", "VREx", "method"),
+}
+
 
 def __getattr__(name: str) -> Any:
-    # The trainer loads on first use, so that a program that wants a loss imports nothing but torch.
-    if name not in __all__:
-        raise AttributeError(f"module 'fastdg' has no attribute {name!r}")
-    package = {"DomainDataset": "data", "read_data": "data", "Classifier": "models", "HDUVA": "models"}.get(
-        name, "train"
-    )
-    return getattr(import_module(f"fastdg.{package}"), name)
+    for package, names in _LAZY.items():
+        if name in names:
+            return getattr(import_module(f"fastdg.{package}"), name)
+    raise AttributeError(f"module 'fastdg' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -20,7 +20,7 @@ from fastdg.cli import main
 from fastdg.data.idx import read_mnist
 from fastdg.data.rotated import rotate
 from fastdg.models.small import lenet
-from fastdg.train.methods import METHODS
+from fastdg.methods import METHODS
 
 Figures = dict[str, float]
 USUAL = ("val_accuracy", "test_accuracy", "worst_group_accuracy")

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from fastdg._random import seed_for
+from fastdg._settings import check_number
+from fastdg._text import aligned, as_csv, markdown, printable
 from fastdg.cli import train
 from fastdg.cli.data_flags import request_from
 from fastdg.cli.errors import Parser
 from fastdg.cli.method_flags import add_method_arguments, build_method
-from fastdg.cli.text import aligned, as_csv, markdown, printable
 from fastdg.data.readers import read_task
-from fastdg.train.checks import check_integer
-from fastdg.train.methods import METHODS
+from fastdg.methods import METHODS
 from fastdg.train.ranks import launched
 from fastdg.train.rundir import RESULTS
 
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if launched():
         raise ValueError("compare runs in one process; start it without torchrun")
-    check_integer("--seeds", args.seeds, minimum=1)
+    check_number("--seeds", args.seeds, whole=True, at_least=1)
     variants = {spec: _variant(args, spec) for spec in args.methods}
     out, held_out = args.out or Path("runs") / f"compare-{_folder(Path(args.data).stem)}", _held_out(args)
     jobs = [(spec, column, seed) for spec in variants for column in held_out for seed in range(args.seeds)]

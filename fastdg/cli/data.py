@@ -5,8 +5,8 @@ import json
 
 import torch
 
+from fastdg._text import aligned, printable
 from fastdg.cli.data_flags import SOURCES, add_data_arguments, request_from, skipped_notes
-from fastdg.cli.text import aligned, printable
 from fastdg.data.inspection import bad_inputs, without
 from fastdg.data.readers import read_task
 

@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
+from fastdg._settings import check_number
 from fastdg.data.readers import BUILT_IN
 from fastdg.data.tables import COLUMNS
 from fastdg.data.task import Request
-from fastdg.train.checks import check_integer
 
 SOURCES = f"an image folder, list files, a table, an .npz, a folder of .npy, wilds:<name>, or {', '.join(BUILT_IN)}"
 
@@ -27,7 +27,7 @@ def request_from(args: argparse.Namespace, image_size: int | None = None, augmen
     if bad := [pair for pair in args.class_map if not all(pair.partition("="))]:
         raise ValueError(f"--class-map takes OLD=NEW, got {bad[0]!r}")
     if args.digits is not None:
-        check_integer("--digits", args.digits, minimum=1)
+        check_number("--digits", args.digits, whole=True, at_least=1)
     return Request(
         test_domains=args.test_domains,
         train_domains=args.train_domains,

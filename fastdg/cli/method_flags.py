@@ -1,12 +1,12 @@
 """Flags made from the methods' dataclass fields, so that a new method needs no code here."""
 
 import argparse
-from dataclasses import Field, fields
+from dataclasses import Field
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from fastdg.train.methods import METHODS
-from fastdg.train.stage import Method
+from fastdg.methods import METHODS
+from fastdg.train.method import Method, settings_of
 
 
 def add_method_arguments(parser: argparse.ArgumentParser, choice: bool = True) -> None:
@@ -40,7 +40,7 @@ def _settings() -> dict[str, dict[str, Field[Any]]]:
     """Setting -> method -> field. Methods that share a setting's name share its flag."""
     settings: dict[str, dict[str, Field[Any]]] = {}
     for method, kind in METHODS.items():
-        for field in fields(kind):  # type: ignore[arg-type]
+        for field in settings_of(kind):
             settings.setdefault(field.name, {})[method] = field
     return settings
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from fastdg._text import as_csv, printable
 from fastdg.cli.data_flags import skipped_notes
-from fastdg.cli.text import as_csv, printable
 from fastdg.data import DomainDataset, tables
 from fastdg.data.arrays import holds_arrays, load_arrays
 from fastdg.data.folders import files_under
@@ -22,7 +22,7 @@ from fastdg.data.preprocess import Preprocess
 from fastdg.data.task import Request
 from fastdg.data.textfiles import existing, find_root
 from fastdg.train import load
-from fastdg.train.inference import infer
+from fastdg.train.evaluation import infer
 from fastdg.train.runtime import Runtime
 
 

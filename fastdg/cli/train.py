@@ -12,22 +12,22 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastdg._settings import check_number
+from fastdg._text import aligned, printable
 from fastdg.cli.data_flags import SOURCES, add_data_arguments, request_from, skipped_notes
 from fastdg.cli.errors import fail
 from fastdg.cli.method_flags import add_method_arguments, build_method
 from fastdg.cli.model_choice import add_model_arguments, choose_blueprint, image_defaults, is_pretrained
 from fastdg.cli.report import render
-from fastdg.cli.text import aligned, printable
 from fastdg.data.inspection import bad_inputs, without
 from fastdg.data.readers import read_task
 from fastdg.data.task import Task
 from fastdg.models.blueprint import Blueprint
 from fastdg.models.storage import backbone_files
-from fastdg.train.checks import check_integer, check_number
 from fastdg.train.run import Run
 from fastdg.train.rundir import REPORT, RunDirectory
 from fastdg.train.runtime import Runtime
-from fastdg.train.settings import CHECKPOINT_MINUTES, EPOCHS, VAL_SHARE, Settings, adamw
+from fastdg.train.settings import EPOCHS, VAL_SHARE, Settings
 
 DATA_MAY_SET = ("epochs", "select", "average_weights")  # unless a flag does
 
@@ -69,7 +69,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--checkpoint-minutes",
         type=float,
-        default=CHECKPOINT_MINUTES,
+        default=Settings.checkpoint_minutes,
         metavar="X",
         help="within an epoch (default: %(default)g)",
     )
@@ -93,7 +93,7 @@ def run(args: argparse.Namespace, verbose: bool = True) -> int:
         try:
             for name, contents in files.items():
                 training.write(partial(RunDirectory.write, name=name, contents=contents))
-            results = training.train_and_score(blueprint, task.test, verbose)
+            results = training.train_and_score(blueprint, task.test)
             training.write(lambda folder: folder.write(REPORT, render(training, results, task).encode()))
             training.write(lambda folder: folder.write_results(results))
         except (FloatingPointError, OSError, ValueError) as error:
@@ -107,10 +107,10 @@ def run(args: argparse.Namespace, verbose: bool = True) -> int:
 def prepare(args: argparse.Namespace) -> tuple[Run, Blueprint, Task, list[str]]:
     """Everything that a user's mistake can stop, the quickest checks first."""
     build_method(args, {})
-    check_integer("--seed", args.seed, minimum=0)
+    check_number("--seed", args.seed, whole=True, at_least=0)
     for name in ("epochs", "batch_size", "image_size", "lr", "max_grad_norm", "memory_gib"):
         if (value := getattr(args, name)) is not None:
-            check_number(f"--{name.replace('_', '-')}", value)
+            check_number(f"--{name.replace('_', '-')}", value, above=0)
     if args.resume and args.out is None:
         raise ValueError("--resume needs --out, the folder of the run")
     runtime = Runtime.choose(nn.Identity(), args.device, args.precision, args.workers)
@@ -135,15 +135,15 @@ def prepare(args: argparse.Namespace) -> tuple[Run, Blueprint, Task, list[str]]:
     settings = Settings(
         **usual | {name: value for name in DATA_MAY_SET if (value := getattr(args, name)) is not None},
         batch_size=args.batch_size,
-        optimizer=partial(adamw, lr=lr, head=list(model.head.parameters()) if pretrained and not args.lr else []),
+        lr=lr,
+        head_lr=3e-3 if pretrained and not args.lr else None,
         max_grad_norm=args.max_grad_norm,
         seed=args.seed,
         freeze_batch_norm=pretrained if args.freeze_batch_norm is None else args.freeze_batch_norm,
         memory_gib=args.memory_gib,
         checkpoint_minutes=args.checkpoint_minutes,
     )
-    training = Run(model, task.train, method, task.val or VAL_SHARE, settings, runtime)
-    training.config |= {
+    described = {
         "data": args.data,
         "test_domains": task.test.present_domains(),
         "model": args.model,
@@ -151,10 +151,10 @@ def prepare(args: argparse.Namespace) -> tuple[Run, Blueprint, Task, list[str]]:
         "pretrained": pretrained,
         "image_size": image_size,
         "augment": not args.no_augment and task.preprocessing["kind"] == "image",
-        "lr": lr,
         "tag": args.tag,
         **(blueprint.hduva or {}),
     }
+    training = Run(model, task.train, method, task.val or VAL_SHARE, settings, runtime, described=described)
     if not len(task.test):
         notes.append("there is no test set; --test-domains holds some domains out for one")
     return training, blueprint, task, task.notes + skipped_notes(task.skipped) + notes

@@ -3,69 +3,110 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import StackDataset
 
-Name = int | str
+from fastdg.data.labels import Name, encode_labels, encode_names
+from fastdg.objectives import CLASSIFICATION, OBJECTIVES
+
+QUANTILES = 10  # the strata of a regression target
 
 
 class DomainDataset:
-    """Samples with a class, a domain and, optionally, the object that they show.
+    """Samples with a label, a domain and, optionally, the object that they show.
 
     Args:
         x: a tensor, array, memory map, dictionary of those, or map-style Dataset (of inputs, or of tuples that start
             with the input). An input may be a dictionary of tensors. `x` is neither copied nor read here.
-        labels: each sample's class, as integers or names.
+        labels: as the objective takes them. For "classification", each sample's class, as integers or names. For
+            "regression", floats `[N]` or `[N, T]`. For "multilabel", `[N, C]` of 0, 1, or NaN for unknown. For
+            "tokens", a sequence of integers for each sample: one for each position, and -100 for none.
         domains: each sample's domain, as integers or names.
         objects: equal for samples that show the same thing. A negative integer or an empty name means unknown.
+        objective: "classification", "regression", "multilabel" or "tokens".
+        strata: the classes by which methods pair samples, if not the labels' classes or a regression's quantiles.
+        collate: turns a list of `x`'s items, which may then be anything, into a batch for the model.
 
     Attributes:
         classes, domain_names: the distinct values, ascending. Subsets keep the whole lists, so ids never shift.
-        labels, domains: int64 positions in those lists.
+            Under the other objectives, `classes` numbers the model's outputs.
+        labels, domains: int64 positions in those lists. Under the other objectives, `labels` has the values.
         objects: int64 ids, -1 where unknown, or None.
         positions: where in `x` each sample is.
     """
 
-    def __init__(self, x: Any, labels: Any, domains: Any, objects: Any = None) -> None:
+    def __init__(
+        self,
+        x: Any,
+        labels: Any,
+        domains: Any,
+        objects: Any = None,
+        *,
+        objective: str = "classification",
+        strata: Any = None,
+        collate: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
         x = StackDataset(**x) if isinstance(x, Mapping) else x
         if not (hasattr(x, "__getitem__") and hasattr(x, "__len__")) or isinstance(x, str):
             raise TypeError(f"x must be a tensor, an array or a map-style Dataset, got {type(x).__name__}")
-        self.x = x
+        if objective not in OBJECTIVES:
+            raise ValueError(f"objective must be one of {', '.join(OBJECTIVES)}, got {objective!r}")
+        if collate is not None and not callable(collate):
+            raise TypeError(f"collate must be a function of a list of inputs, got {type(collate).__name__}")
+        self.x, self.objective, self.collate = x, objective, collate
         self.positions = torch.arange(len(x))
-        self.classes, self.labels = _encode("labels", labels, len(x))
-        self.domain_names, self.domains = _encode("domains", domains, len(x))
+        self.classes, self.labels = encode_labels(objective, labels, len(x))
+        self.domain_names, self.domains = encode_names("domains", domains, len(x))
+        self._strata = None if strata is None else encode_names("strata", strata, len(x))[1]
         self.objects: Tensor | None = None
         if objects is not None:
-            names, ids = _encode("objects", objects, len(x))
+            names, ids = encode_names("objects", objects, len(x))
             unknown = torch.tensor(
                 [name == "" if isinstance(name, str) else name < 0 for name in names], dtype=torch.bool
             )
             self.objects = ids.masked_fill(unknown[ids], -1)
 
+    @property
+    def strata(self) -> Tensor | None:
+        """Int64 ids, or None where the objective has no classes and none were given.
+
+        A regression's are the deciles of its first target among these samples, so held-out ones have no say.
+        """
+        if self._strata is not None:
+            return self._strata
+        if self.objective == CLASSIFICATION.name:
+            return self.labels
+        if self.objective != "regression":
+            return None
+        target = (self.labels if self.labels.dim() == 1 else self.labels[:, 0]).contiguous()
+        return torch.searchsorted(target.sort().values, target) * QUANTILES // max(len(target), 1)
+
     def __len__(self) -> int:
         return len(self.positions)
 
     def __repr__(self) -> str:
-        return f"DomainDataset({len(self)} samples, {len(self.classes)} classes, domains {self.present_domains()})"
+        kind = f"{len(self.classes)} classes" if self.objective == CLASSIFICATION.name else self.objective
+        return f"DomainDataset({len(self)} samples, {kind}, domains {self.present_domains()})"
 
     def present_domains(self) -> list[Name]:
         """The domains that have a sample here."""
         return [self.domain_names[i] for i in self.domains.unique().tolist()]
 
     def groups(self) -> Tensor:
-        """An id for each sample's pair of class and domain."""
-        return self.labels * len(self.domain_names) + self.domains
+        """An id for each sample's pair of class and domain. Under other objectives, its stratum is its class."""
+        classes = self.labels if self.objective == CLASSIFICATION.name else self.strata
+        return self.domains if classes is None else classes * len(self.domain_names) + self.domains
 
     def subset(self, keep: Tensor) -> DomainDataset:
         """The samples that a mask or indices pick, sharing this data set's inputs."""
         part = copy.copy(self)
         part.positions, part.labels, part.domains = self.positions[keep], self.labels[keep], self.domains[keep]
         part.objects = None if self.objects is None else self.objects[keep]
+        part._strata = None if self._strata is None else self._strata[keep]
         return part
 
     def split(
@@ -110,20 +151,3 @@ def choose_domains(
     if not train:
         raise ValueError(f"no domain is left to train on; {listing}")
     return train, test
-
-
-def _encode(argument: str, values: Any, length: int) -> tuple[list[Name], Tensor]:
-    """The distinct values, ascending, and each sample's position among them."""
-    column = np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
-    if column.shape != (length,):
-        raise ValueError(f"{argument} must have one value for each of {length} samples, got shape {column.shape}")
-    if column.dtype.kind == "O" and any(all(isinstance(v, kind) for v in column) for kind in (str, int)):
-        column = np.array(column.tolist())  # pandas keeps strings as objects
-    if column.dtype.kind == "S":
-        column = np.char.decode(column, "utf-8")
-    if column.dtype.kind == "b":
-        column = column.astype(np.int64)
-    if length and column.dtype.kind not in "iuU":
-        raise TypeError(f"{argument} must be all integers or all names, got {column.dtype}")
-    names, ids = np.unique(column, return_inverse=True)
-    return names.tolist(), torch.from_numpy(ids.astype(np.int64))

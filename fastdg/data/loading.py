@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from fastdg._random import CPU
 from fastdg.data.dataset import DomainDataset
-from fastdg.data.transfer import send_together, streamed, tensors_in
+from fastdg.data.transfer import map_tensors, send_together, streamed, tensors_in
 from fastdg.data.workers import Inputs, Job, Reader, Workers, arrays_of, as_tensor
 from fastdg.mixing import mix_gather
 
@@ -43,12 +43,12 @@ class Loader:
         self.workers = _usual_workers(device) if workers is None else workers
         # Both are by the id of a data set's `x`, which they keep alive.
         self._resident: dict[int, tuple[Any, Inputs]] = {}
-        self._idle: dict[int, list[Workers]] = {}
+        self._idle: dict[tuple[int, int], list[Workers]] = {}
 
     def keep_on_device(self, data: DomainDataset) -> None:
         """Copy arrays to the GPU until `close`, if they fit, so that a batch is one gather there."""
-        arrays = arrays_of(data.x)
-        if self.device.type != "cuda" or arrays is None or self._on_device(data.x) is not None:
+        arrays = _arrays(data)
+        if self.device.type != "cuda" or arrays is None or self._on_device(data) is not None:
             return
         size = sum(len(array) * self._narrowed(as_tensor(array[:1])).nbytes for array in tree_leaves(arrays))
         if size <= RESIDENT_SHARE * torch.cuda.mem_get_info(self.device)[0]:
@@ -69,7 +69,7 @@ class Loader:
         self, data: DomainDataset, picks: Iterable[Pick]
     ) -> Iterator[tuple[Inputs, dict[str, Tensor]]]:
         """Each pick's inputs and its columns. `picks` is read only a few batches ahead."""
-        if (source := self._on_device(data.x)) is not None:
+        if (source := self._on_device(data)) is not None:
             for pick in picks:
                 second = (
                     None if pick.partners is None else data.positions[pick.partners].masked_fill(pick.partners < 0, -1)
@@ -87,12 +87,12 @@ class Loader:
                 second = torch.where(mixed, len(mixed) + mixed.cumsum(0) - 1, -1)
                 yield self._gathered(x, torch.arange(len(mixed)), second, pick)
 
-    def _on_device(self, x: Any) -> Inputs | None:
-        """The whole of `x` as tensors on the device, if it is there."""
-        if id(x) in self._resident:
-            return self._resident[id(x)][1]
-        if (arrays := arrays_of(x)) is None:
+    def _on_device(self, data: DomainDataset) -> Inputs | None:
+        """The whole of its `x` as tensors on the device, if it is there."""
+        if (arrays := _arrays(data)) is None:
             return None
+        if id(data.x) in self._resident:
+            return self._resident[id(data.x)][1]
         tensors = tree_map(_shared, arrays)
         return tensors if all(t is not None and t.device == self.device for t in tree_leaves(tensors)) else None
 
@@ -109,15 +109,15 @@ class Loader:
         return x.to(self.dtype) if x.dtype == torch.float64 and self.device.type != "cpu" else x
 
     def _read(self, data: DomainDataset, jobs: Iterator[Job], alone: bool) -> Iterator[Inputs]:
-        reader, idle = Reader(data.x), self._idle.setdefault(id(data.x), [])
+        reader, idle = Reader(data.x, data.collate), self._idle.setdefault((id(data.x), id(data.collate)), [])
         if idle:
             workers = idle.pop()
-        elif alone or not self.workers or arrays_of(data.x) is not None or _gives_cuda(reader, data):
-            yield from (tree_map_only(Tensor, self._narrowed, reader[job]) for job in jobs)
+        elif alone or not self.workers or _arrays(data) is not None or _gives_cuda(reader, data):
+            yield from (map_tensors(self._narrowed, reader[job]) for job in jobs)
             return
         else:
             workers = Workers(reader, self.workers, pin=self.device.type == "cuda")
-        yield from (tree_map_only(Tensor, self._narrowed, batch) for batch in workers.read(jobs))
+        yield from (map_tensors(self._narrowed, batch) for batch in workers.read(jobs))
         idle.append(workers)
 
     def _gathered(
@@ -139,12 +139,12 @@ class Loader:
             rows = stored.index_select(0, first)
             return rows.to(self.dtype) if is_mixable(rows) else rows
 
-        return tree_map_only(Tensor, gather, source), columns
+        return map_tensors(gather, source), columns
 
     def _converted(self, x: Inputs) -> Inputs:
         if isinstance(x, Tensor) and x.dtype == torch.bool:  # Alone it is an input; in a dictionary, a mask.
             x = x.byte()
-        return tree_map_only(Tensor, lambda v: v.to(self.dtype) if is_mixable(v) else v, x)
+        return map_tensors(lambda v: v.to(self.dtype) if is_mixable(v) else v, x)
 
 
 def is_mixable(x: Tensor) -> bool:
@@ -158,7 +158,12 @@ def first_input(data: DomainDataset) -> Inputs:
 
 def input_shape(data: DomainDataset) -> list[int]:
     """The shape of one input, or of the first tensor in it."""
-    return list(tree_leaves(first_input(data))[0].shape[1:])
+    tensors = tensors_in(first_input(data))
+    return list(tensors[0].shape[1:]) if tensors else []
+
+
+def _arrays(data: DomainDataset) -> Any:
+    return None if data.collate else arrays_of(data.x)
 
 
 def _usual_workers(device: torch.device) -> int:

@@ -1,6 +1,6 @@
 """Reading batches from where the inputs are stored, in this process or in others that last from pass to pass."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler, StackDataset, default
 
 from fastdg._random import seeded
 
-Inputs = Any  # a tensor [n, ...], or a dictionary of them
+Inputs = Any  # a tensor [n, ...], a dictionary of them, or whatever a data set's `collate` gives
 
 
 class Job(NamedTuple):
@@ -41,16 +41,17 @@ def as_tensor(rows: Tensor | np.ndarray) -> Tensor:
 class Reader(Dataset[Inputs]):
     """Gives a job's rows as they are stored."""
 
-    def __init__(self, x: Any) -> None:
-        self.x = x
+    def __init__(self, x: Any, collate: Callable[[list[Any]], Inputs] | None) -> None:
+        self.x, self.collate = x, collate
 
     def __getitem__(self, job: Job) -> Inputs:
-        if (arrays := arrays_of(self.x)) is not None:  # A memory map reads only the rows that are asked for.
+        arrays = None if self.collate else arrays_of(self.x)
+        if arrays is not None:  # A memory map reads only the rows that are asked for.
             return tree_map(lambda array: as_tensor(array[job.rows]), arrays)
         # Whatever a Dataset draws depends on the batch alone: not on the number of workers, nor on a resume.
         with seeded("load", int(job.rows[0]) if job.seed is None else job.seed):
             read = self.x.augmented if job.seed is not None and hasattr(self.x, "augmented") else self.x.__getitem__
-            return _stack([read(row) for row in job.rows.tolist()])
+            return (self.collate or _stack)([read(row) for row in job.rows.tolist()])
 
 
 class Workers:
@@ -88,11 +89,13 @@ def _stack(items: list[Any]) -> Inputs:
         return {key: _stack([torch.as_tensor(item[key]) for item in inputs]) for key in inputs[0]}
     if not isinstance(inputs[0], Tensor | np.ndarray):
         raise TypeError(
-            "x must give tensors, arrays or dictionaries of them, or tuples that start with one, "
+            "without a collate, x must give tensors, arrays or dictionaries of them, or tuples that start with one; "
             f"got {type(inputs[0]).__name__}"
         )
     if len(shapes := {tuple(x.shape) for x in inputs}) > 1:
-        raise ValueError(f"x must give inputs of one shape, so pad or resize them; got {min(shapes)} and {max(shapes)}")
+        raise ValueError(
+            f"x must give inputs of one shape, unless a collate pads them; got {min(shapes)} and {max(shapes)}"
+        )
     return default_collate(inputs)
 
 

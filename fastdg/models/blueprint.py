@@ -39,6 +39,7 @@ class Blueprint:
     backbone: str | None = None
     preprocessing: dict[str, Any] | None = None  # the reader's steps, and the `mean` and `std` that follow them
     hduva: dict[str, Any] | None = None  # its settings, `topic_backbone` and `domain_backbone`; None for a linear head
+    objective: str = "classification"
 
     def build(self, pretrained: bool) -> Classifier:
         """A new classifier: normalisation, the backbone, and a linear head or HDUVA's parts."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 
@@ -10,7 +11,7 @@ class Outputs(NamedTuple):
     """What a model gives a training step."""
 
     features: Tensor  # [n, ...]
-    logits: Tensor  # [n, classes]
+    logits: Tensor  # [n, classes], or whatever else the objective takes
     losses: dict[str, Tensor]  # the model's own terms, already weighted, each a mean over the batch
 
 
@@ -19,6 +20,7 @@ class Classifier(nn.Module):
 
     Attributes:
         classes: the class that each output stands for. `fit` sets it, unless it is set already.
+        label_scaling: only after regression, the mean and deviation that `forward` puts back into the outputs.
         task_weight: multiplies the method's loss terms, for a model that sets them against terms of its own.
     """
 
@@ -35,8 +37,21 @@ class Classifier(nn.Module):
         self.classes: list[int | str] | None = None
 
     def forward(self, x: Any) -> Tensor:
-        logits: Tensor = self.head(self.featurizer(x))
-        return logits
+        outputs: Tensor = self.head(self.featurizer(x))
+        if (scaling := self._buffers.get("label_scaling")) is not None:
+            return outputs.to(scaling.dtype) * scaling[1] + scaling[0]
+        return outputs
+
+    def scale_outputs(self, mean: Tensor, deviation: Tensor) -> None:
+        """Let the head learn a regression's standardised targets, while `forward` answers in their own units."""
+        like = next(self.parameters())
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        self.register_buffer("label_scaling", torch.stack([mean, deviation]).to(like.device, dtype))
+
+    def _load_from_state_dict(self, weights: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if (scaling := weights.get(f"{prefix}label_scaling")) is not None:  # A new model has no place for it yet.
+            self.scale_outputs(*scaling)
+        super()._load_from_state_dict(weights, prefix, *rest)
 
     def training_outputs(self, x: Any, labels: Tensor, progress: float) -> Outputs:
         """The forward pass of a training step. Override it to add loss terms, which then apply under any method.

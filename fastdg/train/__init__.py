@@ -1,20 +1,8 @@
-"""One training loop, the methods that run on it, evaluation, and the reloading of a run."""
+"""The loop, the step, checkpoints and evaluation. Nothing here knows any method."""
 
-from fastdg.train.api import evaluate, fit
-from fastdg.train.methods import CORAL, DANN, ERM, IBIRM, IRM, LISAMethod, MatchDG, MixupMethod, VREx
-from fastdg.train.reloading import load
+from fastdg.train.api import evaluate, fit, load
+from fastdg.train.batches import Batch, Draw
+from fastdg.train.method import Method, Stage
+from fastdg.train.step import Step
 
-__all__ = [
-    "CORAL",
-    "DANN",
-    "ERM",
-    "IBIRM",
-    "IRM",
-    "LISAMethod",
-    "MatchDG",
-    "MixupMethod",
-    "VREx",
-    "evaluate",
-    "fit",
-    "load",
-]
+__all__ = ["Batch", "Draw", "Method", "Stage", "Step", "evaluate", "fit", "load"]

@@ -1,8 +1,10 @@
-"""`fit` and `evaluate`."""
+"""`fit`, `evaluate` and `load`."""
 
+import inspect
 import os
+from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +13,18 @@ import torch.distributed as dist
 
 from fastdg.data import DomainDataset
 from fastdg.data.loading import input_shape
+from fastdg.data.preprocess import Preprocess
 from fastdg.models import Classifier
 from fastdg.models.blueprint import Blueprint
-from fastdg.train.checks import check_model_and_data
+from fastdg.models.storage import read_model
 from fastdg.train.evaluation import observe
-from fastdg.train.measures import measures as measure
+from fastdg.train.method import Method
 from fastdg.train.ranks import Ranks
-from fastdg.train.run import Record, Run
+from fastdg.train.run import Callback, Run
+from fastdg.train.rundir import MODEL
 from fastdg.train.runtime import Runtime
-from fastdg.train.settings import CHECKPOINT_MINUTES, EPOCHS, VAL_SHARE, MakeOptimizer, Selection, Settings, adamw
-from fastdg.train.stage import Method
+from fastdg.train.selection import Record
+from fastdg.train.settings import EPOCHS, VAL_SHARE, Settings
 
 
 def fit(
@@ -30,70 +34,61 @@ def fit(
     epochs: int = EPOCHS,
     *,
     val: float | DomainDataset | None = VAL_SHARE,
-    select: Selection = "accuracy",
-    batch_size: int | None = None,
-    optimizer: MakeOptimizer | None = None,
-    max_grad_norm: float | None = None,
-    freeze_batch_norm: bool = False,
-    average_weights: bool = False,
     device: str | torch.device | None = None,
     precision: str = "auto",
     workers: int | None = None,
-    memory_gib: float | None = None,
-    seed: int = 0,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
-    checkpoint_minutes: float = CHECKPOINT_MINUTES,
+    callbacks: Iterable[Callback] = (),
+    **settings: Any,
 ) -> list[Record]:
     """Train `model` in place, leave it with the best epoch's weights, and return a record for each epoch.
 
     Under torchrun, or once a process group is started, every rank calls it with the same arguments and they share
-    the work.
+    the work. The global random state is left alone. If the loss becomes NaN or infinite for good, it raises
+    FloatingPointError, and the model has its best weights up to then.
 
     Args:
         model: it is moved to `device` and stays there.
         data: the training domains.
-        method: such as `ERM()` or `MatchDG()`.
-        epochs: of the classifier. MatchDG's phase 1 has its own count.
+        method: such as `fastdg.method("erm")`.
         val: a share of `data` to hold out (by object where objects are known), or a data set. It picks the epoch.
             With 0 or None the last epoch is kept.
-        select: the validation score that picks the epoch: "accuracy" or "worst_group_accuracy".
-        batch_size: for each rank. Matched rows in MatchDG (by default 64 in phase 1 and 16 in phase 2), samples
-            elsewhere (64).
-        optimizer: a function of the parameters, called once for each stage. By default AdamW at 1e-3.
-        max_grad_norm: scale down any step's gradient whose norm, over all parameters, is larger.
-        freeze_batch_norm: keep batch norm layers on their running statistics, as suits pretrained ones.
-        average_weights: validate and keep the mean of the weights over the last three quarters of the steps.
         device: by default a GPU if there is one.
         precision: "float32", or mixed "bfloat16" or "float16". "auto" is bfloat16 on GPUs that have it, else float32.
         workers: processes that read a lazy Dataset. By default up to 8 with a GPU, and none without.
-        memory_gib: what a match update's embeddings may take, and its search as much again.
-        seed: fixes the validation split, the batches, augmentation and dropout. The global random state is left alone.
         out: a folder for the model, checkpoints, metrics and results. One that holds a run is refused.
         resume: continue the run in `out`, or start it if there is none.
-        checkpoint_minutes: the time between checkpoints within an epoch. There is one after every epoch.
-
-    Raises:
-        FloatingPointError: the loss became NaN or infinite for good. The model has its best weights up to then.
+        callbacks: functions that get each record as it is made, on the first rank.
     """
-    check_model_and_data(model, data)
+    _check_model_and_data(model, data)
     if resume and out is None:
         raise ValueError("resume needs out, the folder of the run")
-    settings = Settings(
-        epochs=epochs, batch_size=batch_size, optimizer=optimizer or adamw, seed=seed, select=select,
-        freeze_batch_norm=freeze_batch_norm, average_weights=average_weights, memory_gib=memory_gib,
-        max_grad_norm=max_grad_norm, checkpoint_minutes=checkpoint_minutes,
-    )  # fmt: skip
+    chosen = Settings(epochs=epochs, **settings)
     runtime = Runtime.choose(model, device, precision, workers)
-    with closing(Run(model, data, method, val, settings, runtime)) as run:
+    with closing(Run(model, data, method, val, chosen, runtime, callbacks)) as run:
         if out is None:
             run.train()
         else:
             run.open(Path(out), resume)
-            results = run.train_and_score(Blueprint(run.data.classes, input_shape(data)))
+            results = run.train_and_score(Blueprint(run.data.classes, input_shape(data), objective=data.objective))
             run.write(lambda directory: directory.write_results(results))
     runtime.ranks.finished()
     return run.history
+
+
+def _spell_out_settings(function: Any) -> None:
+    """Show each of `Settings` in the function's signature and docstring, as the argument that it is."""
+    signature = inspect.signature(function)
+    *named, _ = signature.parameters.values()
+    more = [one for one in fields(Settings) if one.name not in signature.parameters]
+    keywords = [inspect.Parameter(one.name, inspect.Parameter.KEYWORD_ONLY, default=one.default) for one in more]
+    function.__signature__ = signature.replace(parameters=[*named, *keywords])
+    lines = [f"    {one.name}: {one.metadata['help']}." for one in fields(Settings)]
+    function.__doc__ = "\n".join([inspect.getdoc(function) or "", *lines])
+
+
+_spell_out_settings(fit)
 
 
 def evaluate(
@@ -106,11 +101,35 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score `model` on `data`, on the model's device, in eval mode and without autocast.
 
-    Returns `{"accuracy", "worst_group_accuracy", "domains": {name: {"samples", "accuracy"}}}`, where a group is one
-    class in one domain. `measures` adds those of invariance (`ip_adp`, `ip_kl`) and, where objects are known, of the
-    features' matches (`match_overlap`, `top_10_overlap`, `mean_rank`). With `group`, its ranks share the samples, and
-    each gets the whole result.
+    Returns each of the objective's metrics, its `worst_domain_<metric>`, and `"domains": {name: {"samples", metric}}`.
+    A metric that the data cannot support is None. Classification also has `worst_group_accuracy`, where a group is
+    one class in one domain, and `measures` adds those of invariance (`ip_adp`, `ip_kl`) and, where objects are known,
+    of how the features rank them. With `group`, its ranks share the samples, and each gets the whole result.
     """
-    check_model_and_data(model, data)
+    _check_model_and_data(model, data)
     seen = observe(model, data, replace(Runtime.of(model, workers), ranks=Ranks.of(group)), measures)
-    return seen.scores() | (measure(seen) if measures else {})
+    return seen.scores() | (seen.measures() if measures else {})
+
+
+def load(run_dir: str | os.PathLike[str], model: Classifier | None = None) -> Classifier:
+    """The model that a run kept, on the CPU and in eval mode, with no download.
+
+    `model.classes` names its outputs, and `model.preprocess(sample)` turns an image file, a Pillow image or an array
+    into one input. A run of `fit` has your own modules, so pass them as `model`. A run whose backbone was a Python file
+    holds a copy of that file, which is executed.
+    """
+    path = Path(run_dir).expanduser()
+    if not (file := path if path.is_file() else path / MODEL).is_file():
+        raise FileNotFoundError(f"{path} is not a finished run: it has no {MODEL}")
+    model, blueprint = read_model(file, model)
+    model.preprocess = Preprocess(blueprint.input_shape, blueprint.preprocessing or {})
+    return model
+
+
+def _check_model_and_data(model: object, data: object) -> None:
+    if not isinstance(model, Classifier):
+        raise TypeError(f"model must be a fastdg.Classifier(featurizer, head), got {type(model).__name__}")
+    if not isinstance(data, DomainDataset):
+        raise TypeError(f"data must be a fastdg.DomainDataset, got {type(data).__name__}")
+    if not len(data):
+        raise ValueError("data has no samples")

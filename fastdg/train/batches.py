@@ -3,152 +3,208 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import tee
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
+from fastdg._numeric import widened
 from fastdg._random import seed_for
-from fastdg._ranks import SizedGroup
+from fastdg._ranks import SizedGroup, shared_sum
 from fastdg.data import DomainDataset
 from fastdg.data.loading import Pick
-from fastdg.data.workers import Inputs
+from fastdg.data.transfer import map_tensors, send_together
+from fastdg.objectives import OBJECTIVES
 from fastdg.train.runtime import Runtime
-
-
-class Mixing(NamedTuple):
-    partners: Tensor  # [n], -1 for a sample that stays unmixed
-    lam: Tensor  # [n], 1 for such a sample
-    on_inputs: bool  # If not, the partners' inputs are loaded as they are, for the stage to mix later.
 
 
 @dataclass(frozen=True)
 class Draw:
-    """One step's sample indices, on the CPU. A draw has rows or mixing, not both."""
+    """One step's samples, as indices into the training data, on the CPU.
 
-    samples: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.int64))  # [n]
-    rows: Tensor = field(default_factory=lambda: torch.empty(0, 0, dtype=torch.int64))  # [B, K], -1 where absent
-    mixing: Mixing | None = None
+    A method that needs more subclasses it with further tensors. The ranks share every tensor along dimension 0.
+    """
+
+    samples: Tensor
 
     def indices(self) -> Tensor:
-        """The samples, then the rows' present entries."""
-        return torch.cat([self.samples, self.rows[self.rows >= 0]]) if len(self.rows) else self.samples
+        """The samples that pass through the model, in order."""
+        return self.samples
 
-    def slots(self) -> Tensor:
-        """`[B, K]`: where each entry of `rows` is in `indices()`. An absent entry points at its row's first."""
-        if not len(self.rows):
-            return self.rows
-        present = self.rows >= 0
-        ends = present.flatten().cumsum(0).view_as(present) + len(self.samples)
-        starts = ends[:, -1:] - present.sum(dim=1, keepdim=True)
-        return torch.where(present, ends - 1, starts)
+    def extras(self, data: DomainDataset) -> dict[str, Tensor]:
+        """Small tensors that go to the device as `batch.extras`."""
+        return {}
+
+    def companions(self) -> Tensor | None:
+        """Further samples, whose inputs are loaded as `batch.companions`."""
+        return None
+
+    def blend(self) -> tuple[Tensor, Tensor] | None:
+        """`second` and `lam` as `mix_gather` takes them, to blend each input with another as it is loaded."""
+        return None
 
     def share(self, rank: int, world: int) -> Draw:
-        own, mixing = slice(rank, None, world), self.mixing
-        mixing = mixing and Mixing(mixing.partners[own], mixing.lam[own], mixing.on_inputs)
-        return Draw(self.samples[own], self.rows[own], mixing)
-
-
-class Partners(NamedTuple):
-    labels: Tensor
-    lam: Tensor
-    x: Inputs | None  # None where they are already mixed into the batch's inputs
+        return replace(self, **{k: v[rank::world] for k, v in vars(self).items() if isinstance(v, Tensor)})
 
 
 @dataclass(frozen=True)
 class Batch:
-    """This rank's part of one step's data, flat, as `Draw.indices` orders it.
+    """This rank's part of one step's data. Its means are over all ranks, once their gradients are averaged.
 
-    A rank with no sample must still take the step. It gets a stand-in, which passes through the network and which
-    `real()` then drops.
+    A rank with no sample must still take the step. It gets a stand-in, which passes through the model and is then
+    dropped, so that a method's `losses` sees an empty batch.
     """
 
-    x: Inputs  # [n, ...]
-    labels: Tensor  # [n], as positions among the model's outputs
+    x: Any
+    labels: Tensor  # [n, ...], as the objective takes them; classes are positions among the model's outputs
     domains: Tensor  # [n], as positions in the data set's domain_names
-    slots: Tensor  # [B, K]
-    mask: Tensor  # [B, K], False where a row has no sample
-    partners: Partners | None
+    extras: dict[str, Tensor]
+    companions: Any
     step: int  # from 0 at the start of the stage
     progress: float  # the share of the stage that is done once this step is
-    count: int  # n, or 0 with a stand-in
-    weight: float  # of one sample, so that the ranks' sums average to the mean over all their samples
-    group: SizedGroup | None  # for the losses that compare samples
-    row_group: SizedGroup | None  # for those that compare rows
+    shares: Sequence[Any]  # each rank's Draw
+    counts: Sequence[int]  # each rank's number of samples
+    data: DomainDataset
+    runtime: Runtime
+    seed: int
 
-    def by_row(self, values: Tensor) -> Tensor:
-        """Arrange per-sample `values` `[n, ...]` as matched rows `[B, K, ...]`, to be used with `mask`."""
-        return values.index_select(0, self.slots.flatten()).unflatten(0, self.slots.shape)
+    @property
+    def count(self) -> int:
+        """Of this rank's samples: 0 with a stand-in."""
+        return self.counts[self.runtime.ranks.rank]
 
-    def real(self) -> Batch:
-        if self.count:
-            return self
-        partners = self.partners and Partners(self.partners.labels[:0], self.partners.lam[:0], None)
-        return replace(self, labels=self.labels[:0], domains=self.domains[:0], partners=partners)
+    @property
+    def group(self) -> SizedGroup | None:
+        """The `group` for a loss that compares this batch's samples."""
+        return self.group_of(self.counts)
+
+    def group_of(self, sizes: Sequence[int]) -> SizedGroup | None:
+        """The `group` for a loss that gets `sizes[rank]` rows from each rank."""
+        group = self.runtime.ranks.group
+        return None if group is None else SizedGroup(group, sizes)
+
+    def loss(self, outputs: Tensor) -> Tensor:
+        """The objective's mean loss."""
+        return self._averaged(OBJECTIVES[self.data.objective].total(outputs, self.labels))
+
+    def sample_losses(self, outputs: Tensor, labels: Tensor | None = None) -> Tensor:
+        """`[n]`: the objective's loss for each sample, against its own label unless others are given."""
+        return OBJECTIVES[self.data.objective].losses(outputs, self.labels if labels is None else labels)
 
     def mean(self, values: Tensor) -> Tensor:
-        """Of per-sample `values`, over all ranks once they are averaged."""
-        return values.sum() * self.weight
+        """A loss term: the mean of per-sample `values`. Across ranks it is exact only if it is used linearly."""
+        return self._averaged(values.sum())
 
-    def cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(logits, targets, reduction="sum") * self.weight
+    def whole_mean(self, values: Tensor) -> Tensor:
+        """The mean of `values` `[n, ...]` along dimension 0, the same on every rank, for any further use."""
+        return shared_sum(widened(values).sum(0), self.group) / sum(self.counts)
+
+    def domain_means(self, values: Tensor) -> Tensor:
+        """`[k, ...]`: the mean of `values` `[n, ...]` in each of `present_domains`, the same on every rank."""
+        sent = self._sorting_on_device
+        ordered = widened(values).index_select(0, sent["order"])
+        sums = torch.segment_reduce(ordered, "sum", lengths=sent["own"], unsafe=True, initial=0)
+        return shared_sum(sums, self.group) / sent["whole"].view(-1, *[1] * (values.dim() - 1))
+
+    @property
+    def present_domains(self) -> Tensor:
+        """`[k]`: the domains that any rank has in this step, ascending."""
+        return self._sorting_on_device["present"]
+
+    def by_domain(self) -> Iterator[Batch]:
+        """A batch, without extras, for each of `present_domains`."""
+        rank, (_, sizes, orders) = self.runtime.ranks.rank, self._sorting
+        places = [order.split(own) for order, own in zip(orders, sizes.tolist(), strict=True)]
+        indices = [share.indices() for share in self.shares]
+        for parts in zip(*places, strict=True):
+            shares = [Draw(some[part]) for some, part in zip(indices, parts, strict=True)]
+            own = parts[rank] if len(parts[rank]) else torch.zeros(1, dtype=torch.int64)
+            samples = _loaded(self.shares, rank).indices()[own]
+            sent = send_together(_columns(self.data, samples) | {"own": own}, self.runtime.device)
+            yield replace(
+                self,
+                x=self._inputs_of(sent.pop("own"), samples),
+                extras={},
+                companions=None,
+                shares=shares,
+                counts=[len(part) for part in parts],
+                **sent,
+            )
+
+    def without_stand_in(self) -> Batch:
+        extras = {name: value[:0] for name, value in self.extras.items()}
+        return replace(self, labels=self.labels[:0], domains=self.domains[:0], extras=extras)
+
+    def _inputs_of(self, places: Tensor, samples: Tensor) -> Any:
+        if self.data.collate is None:
+            return map_tensors(lambda x: x.index_select(0, places), self.x)
+        return next(self.runtime.loader.load(self.data, [Pick(samples, seed=self.seed)]))  # Only it can cut a batch.
+
+    def _averaged(self, total: Tensor) -> Tensor:
+        return total * (len(self.counts) / sum(self.counts))
+
+    @cached_property
+    def _sorting(self) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The present domains, their sizes `[ranks, k]` and each rank's order by domain, all found on the CPU."""
+        domains = self.data.domains[torch.cat([share.indices() for share in self.shares])]
+        present, places = domains.unique(return_inverse=True)
+        parts = places.split(self.counts)
+        sizes = torch.stack([part.bincount(minlength=len(present)) for part in parts])
+        return present, sizes, [part.argsort(stable=True) for part in parts]
+
+    @cached_property
+    def _sorting_on_device(self) -> dict[str, Tensor]:
+        rank, (present, sizes, orders) = self.runtime.ranks.rank, self._sorting
+        tensors = {"present": present, "order": orders[rank], "own": sizes[rank], "whole": sizes.sum(0)}
+        return send_together(tensors, self.runtime.device)
 
 
 def load_batches(
-    data: DomainDataset, draws: Sequence[Draw], steps: range, total: int, runtime: Runtime, seed: int = 0
+    data: DomainDataset, draws: Sequence[Draw | Tensor], steps: range, total: int, runtime: Runtime, seed: int = 0
 ) -> Iterator[Batch]:
     """Load this rank's share of the draws, which are these `steps` of a stage that has `total`.
 
-    Masks and counts are worked out on the CPU, so no step waits for a GPU.
+    Counts and orders are worked out on the CPU, so no step waits for a GPU.
     """
-    ranks = runtime.ranks
-    shares = [[draw.share(rank, ranks.world) for rank in range(ranks.world)] for draw in draws]
+    rank, world = runtime.ranks.rank, runtime.ranks.world
 
-    def pick(i: int) -> Pick:
-        draw = shares[i][ranks.rank]
-        index, mixing = draw.indices(), draw.mixing
-        if not len(index):
-            index, whole = draws[i].indices()[:1], draws[i].mixing
-            mixing = whole and Mixing(whole.partners[:1], whole.lam[:1], whole.on_inputs)
-        columns = {"labels": data.labels[index], "domains": data.domains[index]}
-        columns |= {"slots": draw.slots(), "mask": draw.rows >= 0}
-        if mixing:
-            columns |= {"partner_labels": data.labels[_or_own(index, mixing)], "lam": mixing.lam}
-        return _pick(index, mixing, seed_for(seed, ranks.rank, steps[i]))._replace(columns=columns)
+    def plan(draw: Draw | Tensor, step: int) -> tuple[list[Draw], list[Pick]]:
+        draw = Draw(draw) if isinstance(draw, Tensor) else draw
+        shares = [draw] if world == 1 else [draw.share(other, world) for other in range(world)]
+        own, own_seed = _loaded(shares, rank), seed_for(seed, rank, step)
+        samples, (second, lam), companions = own.indices(), own.blend() or (None, None), own.companions()
+        columns = _columns(data, samples) | {f"extra {name}": value for name, value in own.extras(data).items()}
+        picks = [Pick(samples, second, lam, own_seed, columns)]
+        return shares, picks if companions is None else [*picks, Pick(companions, seed=own_seed + 1)]
 
-    for i, (x, columns) in enumerate(runtime.loader.load_with_columns(data, map(pick, range(len(draws))))):
-        partners = None
-        if mixing := draws[i].mixing:
-            x, theirs = (x, None) if mixing.on_inputs else _halves(x)
-            partners = Partners(columns.pop("partner_labels"), columns.pop("lam"), theirs)
-        counts = [len(share.indices()) for share in shares[i]]
+    ahead, behind = tee(map(plan, draws, steps))
+    loaded = runtime.loader.load_with_columns(data, (pick for _, picks in ahead for pick in picks))
+    for (x, columns), (shares, picks), step in zip(loaded, behind, steps, strict=True):
         yield Batch(
             x=x,
-            partners=partners,
-            step=steps[i],
-            progress=(steps[i] + 1) / total,
-            count=counts[ranks.rank],
-            weight=ranks.world / sum(counts),
-            group=ranks.group and SizedGroup(ranks.group, counts),
-            row_group=ranks.group and SizedGroup(ranks.group, [len(share.rows) for share in shares[i]]),
-            **columns,
+            labels=columns.pop("labels"),
+            domains=columns.pop("domains"),
+            extras={name.removeprefix("extra "): value for name, value in columns.items()},
+            companions=next(loaded)[0] if len(picks) > 1 else None,
+            step=step,
+            progress=(step + 1) / total,
+            shares=shares,
+            counts=[len(picks[0].samples)] if world == 1 else [len(share.indices()) for share in shares],
+            data=data,
+            runtime=runtime,
+            seed=picks[0].seed or 0,
         )
 
 
-def _or_own(samples: Tensor, mixing: Mixing) -> Tensor:
-    return torch.where(mixing.partners < 0, samples, mixing.partners)
+def _loaded(shares: Sequence[Draw], rank: int) -> Draw:
+    """The rank's share or, as a stand-in for an empty one, another's."""
+    if len(shares) == 1:
+        return shares[0]
+    return next(share for share in (shares[rank], *shares) if len(share.indices()))
 
 
-def _pick(samples: Tensor, mixing: Mixing | None, seed: int) -> Pick:
-    if mixing is None:
-        return Pick(samples, seed=seed)
-    if mixing.on_inputs:
-        return Pick(samples, mixing.partners, mixing.lam, seed)
-    return Pick(torch.cat([samples, _or_own(samples, mixing)]), seed=seed)
-
-
-def _halves(x: Inputs) -> tuple[Inputs, Inputs]:
-    return tree_map(lambda both: both.chunk(2)[0].clone(), x), tree_map(lambda both: both.chunk(2)[1], x)
+def _columns(data: DomainDataset, samples: Tensor) -> dict[str, Any]:
+    return {"labels": OBJECTIVES[data.objective].targets(data.labels[samples]), "domains": data.domains[samples]}

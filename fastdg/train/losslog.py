@@ -17,9 +17,11 @@ class LossLog:
         self.first_step, self.values = first_step, values or {}
         self.pending: defaultdict[str, list[Tensor]] = defaultdict(list)
 
-    def add(self, loss: Tensor, terms: dict[str, Tensor]) -> None:
-        for name, value in (*terms.items(), ("loss", loss)):
-            self.pending[name].append(value.detach())
+    def add(self, parts: list[dict[str, Tensor]]) -> None:
+        """One step's terms. One that it computed several times, as for each domain, counts as their mean."""
+        for name in dict.fromkeys(name for terms in parts for name in terms):
+            values = [terms[name] for terms in parts if name in terms]
+            self.pending[name].append(values[0] if len(values) == 1 else torch.stack(values).mean())
 
     def read(self, ranks: Ranks) -> None:
         """Average over the ranks and wait for the device."""
@@ -29,7 +31,9 @@ class LossLog:
 
     def check(self, stage: str, patience: int) -> None:
         """Raise FloatingPointError if the loss was not finite for `patience` steps in a row."""
-        for finite, run in groupby(enumerate(self.values["loss"], self.first_step + 1), lambda s: math.isfinite(s[1])):
+        for finite, run in groupby(
+            enumerate(self.values.get("loss", ()), self.first_step + 1), lambda s: math.isfinite(s[1])
+        ):
             steps = list(run)
             if not finite and len(steps) >= patience:
                 raise FloatingPointError(

@@ -1,43 +1,44 @@
 """A whole run: its stages in turn, the choice of the epoch, checkpoints and results."""
 
+import copy
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict, is_dataclass
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from fastdg import _backends
-from fastdg._random import generator_for
+from fastdg._settings import defaults_of
 from fastdg.data import DomainDataset
-from fastdg.data.holdout import hold_out
 from fastdg.models import Classifier
 from fastdg.models.blueprint import Blueprint
 from fastdg.models.storage import encode_model
-from fastdg.train import checkpoint
-from fastdg.train.classes import output_classes, with_classes
-from fastdg.train.evaluation import Observed, observe
-from fastdg.train.inference import first_output
-from fastdg.train.loop import Loop
-from fastdg.train.measures import measures
-from fastdg.train.methods import METHODS
+from fastdg.train import identity
+from fastdg.train.averaging import SWAD, TailAverage
+from fastdg.train.evaluation import Observed, first_output, output_classes, with_classes
+from fastdg.train.loop import Loop, leaves_parameters_unused
+from fastdg.train.method import Context, Method, stages_of, start
 from fastdg.train.ranks import SharedClock
 from fastdg.train.rundir import MODEL, RunDirectory
 from fastdg.train.runtime import Runtime
+from fastdg.train.selection import Record, Selection
 from fastdg.train.settings import Settings
-from fastdg.train.stage import ClassifierStage, Method
 from fastdg.train.trials import try_kernels
 
-Record = dict[str, Any]
+Callback = Callable[[Record], object]
 
 
 class Run:
-    """Making one raises for any mistake in the arguments, and trains and writes nothing."""
+    """Making one raises for any mistake in the arguments, and trains and writes nothing.
+
+    `described` is more for the run's `config`, such as where its data came from. `described_defaults` has the values
+    that those had before they could be chosen, for a checkpoint that is older than they are.
+    """
 
     def __init__(
         self,
@@ -47,49 +48,72 @@ class Run:
         val: float | DomainDataset | None,
         settings: Settings,
         runtime: Runtime,
+        callbacks: Iterable[Callback] = (),
+        described: dict[str, Any] | None = None,
+        described_defaults: dict[str, Any] | None = None,
     ) -> None:
-        if isinstance(method, type) or not isinstance(method, Method):
-            raise TypeError(f"method must be a method object such as fastdg.MatchDG(), got {method!r}")
+        if not isinstance(method, Method):
+            raise TypeError(f"method must be a method object such as fastdg.method('erm'), got {method!r}")
         if not any(p.requires_grad for p in model.parameters()):
             raise ValueError("the model has no parameters to train")
-        self.model, self.settings, self.runtime, self.ranks = model.to(runtime.device), settings, runtime, runtime.ranks
+        self.callbacks = list(callbacks)
+        if not all(map(callable, self.callbacks)):
+            raise TypeError("callbacks must be functions of a record")
+        self.model, self.runtime, self.ranks = model.to(runtime.device), runtime, runtime.ranks
         self.history: list[Record] = []
         self.best: Record | None = None
         self.path: Path | None = None
         self.directory: RunDirectory | None = None  # on the first rank
         self.observed: dict[str, Observed] = {}
+        self.kernel_checks: dict[str, str] = {}
 
         _backends.used.clear()
         with runtime.seeded(settings.seed, "set-up"):
             classes = output_classes(model, data, runtime)
-            self.data, self.val = _split_validation(with_classes(data, classes), val, settings.seed)
+            self.selection = Selection(with_classes(data, classes), val, settings, runtime)
+            self.data, self.val = self.selection.data, self.selection.val
+            self.settings = replace(settings, select=self.selection.select)
             model.classes = classes
-            self.config = {
-                "method": next((name for name, kind in METHODS.items() if type(method) is kind), type(method).__name__),
-                **(asdict(method) if is_dataclass(method) else {}),
-                **settings.config(),
-                "val": "given" if isinstance(val, DomainDataset) else val,
-                "train_domains": data.present_domains(),
-                "device": str(runtime.device),
-                "precision": str(runtime.precision).removeprefix("torch."),
-                "ranks": self.ranks.world,
-            }
+            trained_on = _standardised(self.data, model) if data.objective == "regression" else self.data
+            self._describe(method, val, described or {}, described_defaults or {})
             if self.ranks.world > 1:
                 first, *others = self.ranks.gather(self._identity())
                 for rank, other in enumerate(others, 1):
-                    checkpoint.require_same(other, first, f"rank {rank}")
+                    identity.require_same(other, first, f"rank {rank}")
                 self.ranks.copy_first(model)
-            self.stages = deque(method.stages(model, self.data, settings.epochs))
-        self.state = self.stages[-1].state
-        self.ops = ("mix_gather", *getattr(method, "ops", ()))
-        self.kernel_checks: dict[str, str] = {}
+            self.selection.check_support(model)
+            self.method = start(method, model, Context(self.settings, runtime, trained_on))
+            self.stages = deque(stages_of(self.method))
+            if self.ranks.world > 1 and leaves_parameters_unused(model, self._first_outputs):
+                for stage in self.stages:
+                    stage.skips_parameters = True
         self.loop: Loop | None = None
-        self.position, self.saved_at = 0, time.monotonic()
-        self.clock = SharedClock(self.ranks)
+        self.position, self.saved_at, self.clock = 0, time.monotonic(), SharedClock(self.ranks)
         self.best_weights = _snapshot(model)
 
+    def _describe(self, method: Method, val: object, described: dict[str, Any], defaults: dict[str, Any]) -> None:
+        common = {
+            **self.settings.config(),
+            "objective": self.data.objective,
+            "val": "given" if isinstance(val, DomainDataset) else val,
+            "train_domains": self.data.present_domains(),
+            "device": str(self.runtime.device),
+            "precision": str(self.runtime.precision).removeprefix("torch."),
+            "ranks": self.ranks.world,
+            **described,
+        }
+        keys = {f.name: f"method.{f.name}" if f.name in ("method", *common) else f.name for f in fields(method)}
+        self.config = {"method": method.flag, **{key: getattr(method, name) for name, key in keys.items()}, **common}
+        own = {keys[name]: value for name, value in defaults_of(method).items()}
+        self.defaults = identity.plain(own | defaults_of(Settings) | {"objective": "classification"} | defaults)
+
     def _identity(self) -> dict[str, Any]:
-        return checkpoint.identity(self.config, self.model, {"training": self.data, "validation": self.val})
+        return identity.of_run(self.config, self.model, {"training": self.data, "validation": self.val})
+
+    def _first_outputs(self) -> list[Tensor]:
+        batch = self.method.context.first_batch()
+        outputs = self.model.training_outputs(batch.x, batch.labels, 1.0)
+        return [outputs.logits, *outputs.losses.values()]
 
     def open(self, path: Path, resume: bool) -> None:
         """Claim the folder and, with `resume`, go to where its checkpoint is. `close` gives the folder up."""
@@ -97,10 +121,14 @@ class Run:
         def claim() -> dict[str, Any] | None:
             self.directory = RunDirectory(path, resume)
             if saved := self.directory.read_checkpoint() if resume else None:
-                checkpoint.require_same(saved["identity"], self.identity)
+                before = self.defaults | saved["identity"]
+                if self.settings.rate_is_constant and before["epochs"] < self.settings.epochs:
+                    before["epochs"] = self.settings.epochs
+                identity.require_same(before, self.identity)
             return saved
 
-        self.path, self.identity = path, self._identity()
+        self.path = self.method.context.folder = path
+        self.identity = self._identity()
         if (saved := self.ranks.on_first(claim)) is None:
             return
         for _ in range(saved["stage"]):
@@ -125,7 +153,7 @@ class Run:
         if self.path is not None:
             self.ranks.on_first(act)
 
-    def train(self, verbose: bool = False) -> None:
+    def train(self) -> None:
         """Train every stage. However that ends, the model has the best weights so far."""
         try:
             self._prepare_device()
@@ -133,8 +161,8 @@ class Run:
                 if self.loop is None:
                     self.loop = self._next_loop()
                     self.loop.begin()
-                while self.loop.epoch < self.loop.stage.epochs:
-                    self._epoch(self.loop, verbose and not self.ranks.rank)
+                while self.loop.epoch < self.loop.stage.epochs and not self._stops_early(self.loop):
+                    self._epoch(self.loop)
                 self.position, self.loop = self.position + 1, None  # A finished stage's modules are freed.
         finally:
             self.loop = None
@@ -145,39 +173,47 @@ class Run:
         if runtime.device.type != "cuda":
             return
         if runtime.loader.dtype != torch.float64:  # which no kernel serves
-            features = first_output(self.model.featurizer, self.data, runtime, runtime.precision)
-            self.kernel_checks = try_kernels(self.ops, runtime.device, features.dtype, features.numel(), self.ranks)
-        for part in (self.data, self.val):
-            if part is not None:
-                runtime.loader.keep_on_device(part)
+            ops, dtype, width = self.method.ops(), torch.float32, 0
+            if ops:
+                features = first_output(self.model.featurizer, self.data, runtime, runtime.precision)
+                dtype, width = features.dtype, features.numel()
+            self.kernel_checks = try_kernels(("mix_gather", *ops), runtime.device, dtype, width, self.ranks)
+        for part in filter(None, (self.data, self.val)):
+            runtime.loader.keep_on_device(part)
 
     def _next_loop(self) -> Loop:
-        return Loop(self.stages.popleft(), self.settings, self.runtime, self.path)
+        stage, average = self.stages.popleft(), None
+        if self.settings.average_weights and not self.stages:
+            swad = self.settings.average_weights == "swad"
+            average = SWAD(self.model, self._validation_loss) if swad else TailAverage(self.model)
+        return Loop(stage, self.method, average)
 
-    def _epoch(self, loop: Loop, verbose: bool) -> None:
+    def _validation_loss(self) -> float:
+        assert self.loop is not None and self.val is not None
+        self.loop.settle()
+        return self.selection.observe(self.model, self.val).loss
+
+    def _stops_early(self, loop: Loop) -> bool:
+        if self.stages or loop.step:
+            return False
+        if loop.average is not None and loop.average.finished:
+            return True
+        return self.selection.out_of_patience(self.history)
+
+    def _epoch(self, loop: Loop) -> None:
         figures = loop.next_epoch(lambda: self._save_if_due(loop))
         record: Record = {"stage": loop.stage.name, "epoch": loop.epoch, **figures}
-        if isinstance(loop.stage, ClassifierStage) and self._is_best(loop.model(), record):
-            self.best, self.best_weights = record, _snapshot(loop.model())
+        if not self.stages:
+            model = self.model if loop.average is None else loop.average.model()
+            self.ranks.copy_first(model, buffers_only=True)
+            record |= self.selection.scores(model)
+            if self.selection.prefers(record, self.best):
+                self.best, self.best_weights = record, _snapshot(model)
         self.history.append(record)
         self._save(loop)
         self.write(lambda directory: directory.write_history(self.history))
-        if verbose:
-            shown = (f"{key} {value:.4f}" for key, value in record.items() if isinstance(value, float))
-            tqdm.write(f"{loop.stage.name} {loop.epoch}/{loop.stage.epochs}  {'  '.join(shown)}")
-
-    def _is_best(self, model: Classifier, record: Record) -> bool:
-        """Add the validation scores to `record`. A tie goes to the later epoch, which has more of any penalty."""
-        if self.val is None:
-            return True
-        scores = self._observe(model, self.val, detail=False).scores()
-        record |= {f"val_{key}": scores[key] for key in ("accuracy", self.settings.select)}
-        key = f"val_{self.settings.select}"
-        return self.best is None or bool(record[key] >= self.best[key])
-
-    def _observe(self, model: Classifier, data: DomainDataset, detail: bool) -> Observed:
-        with self.runtime.seeded(self.settings.seed, "evaluation"):
-            return observe(model, data, self.runtime.for_evaluation(), detail)
+        for callback in self.callbacks if self.ranks.rank == 0 else ():
+            callback(copy.deepcopy(record))
 
     def _save_if_due(self, loop: Loop) -> None:
         if self.path is not None and self.clock.has_passed(self.saved_at + 60 * self.settings.checkpoint_minutes):
@@ -199,12 +235,10 @@ class Run:
         self.write(lambda directory: directory.write_checkpoint(contents))
         self.saved_at = time.monotonic()
 
-    def train_and_score(
-        self, blueprint: Blueprint, test: DomainDataset | None = None, verbose: bool = False
-    ) -> dict[str, Any]:
+    def train_and_score(self, blueprint: Blueprint, test: DomainDataset | None = None) -> dict[str, Any]:
         """Train, write the model and return the results. `test` is first read once the model is on disk."""
         try:
-            self.train(verbose)
+            self.train()
         except BaseException:
             if self.best is not None and self.directory is not None:  # A run that is stopped keeps what it had.
                 with suppress(OSError):  # The first error is the one to report.
@@ -213,32 +247,35 @@ class Run:
         self.write(lambda directory: directory.write(MODEL, encode_model(self.model, blueprint)))
         assert self.best is not None
         parts = {"train": self.data, "val": self.val, "test": test}
-        self.observed = {name: self._observe(self.model, part, detail=True) for name, part in parts.items() if part}
+        self.observed = {
+            name: self.selection.observe(self.model, part, detail=True) for name, part in parts.items() if part
+        }
         splits = {name: self.observed[name].scores() if part else None for name, part in parts.items()}
+        headline = dict.fromkeys(["accuracy", self.selection.usual, self.selection.select])
         return {
             "config": self.config,
             "classes": self.model.classes,
             "backends": dict(_backends.used),
             "kernel_checks": self.kernel_checks,
             "best_epoch": self.best["epoch"],
-            **{f"{name}_accuracy": scores and scores["accuracy"] for name, scores in splits.items()},
-            "worst_group_accuracy": splits["test"] and splits["test"]["worst_group_accuracy"],
-            **{key: self.best[key] for key in ("match_overlap", "match_recall") if key in self.best},
+            **{f"{name}_{key}": scores and scores.get(key) for key in headline for name, scores in splits.items()},
+            "worst_group_accuracy": splits["test"] and splits["test"].get("worst_group_accuracy"),
+            **self.method.results(self.best),
             "splits": splits,
-            "measures": self.ranks.on_first(lambda: {name: measures(seen) for name, seen in self.observed.items()}),
+            "measures": self.ranks.on_first(lambda: {name: seen.measures() for name, seen in self.observed.items()}),
         }
 
 
-def _split_validation(
-    data: DomainDataset, val: float | DomainDataset | None, seed: int
-) -> tuple[DomainDataset, DomainDataset | None]:
-    if isinstance(val, DomainDataset):
-        if not len(val):
-            raise ValueError("val has no samples")
-        return data, with_classes(val, data.classes)
-    if val is not None and not (isinstance(val, int | float) and 0 <= val < 1):
-        raise ValueError(f"val must be a share in [0, 1) or a DomainDataset, got {val!r}")
-    return hold_out(data, val, generator_for(seed, "hold-out")) if val else (data, None)
+def _standardised(data: DomainDataset, model: Classifier) -> DomainDataset:
+    """A regression's targets as the model's head is to learn them. A model with its own `forward` gets them raw."""
+    if type(model).forward is not Classifier.forward:
+        return data
+    if not hasattr(model, "label_scaling"):
+        deviation, mean = torch.std_mean(data.labels.reshape(len(data), -1), 0, correction=0)
+        model.scale_outputs(mean, deviation.masked_fill(deviation == 0, 1))
+    result, (mean, deviation) = copy.copy(data), model.get_buffer("label_scaling").cpu()
+    result.labels = (data.labels - mean) / deviation
+    return result
 
 
 def _snapshot(model: Classifier) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 from filelock import FileLock, Timeout
 
 from fastdg.train import checkpoint
+from fastdg.train.identity import plain
 
 FORMAT_VERSION = 1  # of metrics.jsonl and results.json; the model and the checkpoint have their own
 MODEL, METRICS, RESULTS, REPORT = "model.safetensors", "metrics.jsonl", "results.json", "report.html"
@@ -66,7 +67,7 @@ class RunDirectory:
 
     def write_results(self, results: dict[str, Any]) -> None:
         """A run is finished once it has these."""
-        text = json.dumps({"format_version": FORMAT_VERSION, **checkpoint.plain(results)}, indent=2)
+        text = json.dumps({"format_version": FORMAT_VERSION, **plain(results)}, indent=2)
         self.write(RESULTS, f"{text}\n".encode())
         if (self.path / CHECKPOINT).exists():
             (self.path / PREVIOUS).unlink(missing_ok=True)

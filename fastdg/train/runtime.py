@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from fastdg import _random
+from fastdg._settings import check_number
 from fastdg.data.loading import Loader
-from fastdg.train.checks import check_integer
 from fastdg.train.ranks import Ranks, launched
 
 PRECISIONS = {
@@ -39,7 +39,7 @@ class Runtime:
     def of(model: nn.Module, workers: int | None = None) -> Runtime:
         """The model as it is, in this process alone and without autocast."""
         if workers is not None:
-            check_integer("workers", workers, minimum=0)
+            check_number("workers", workers, whole=True, at_least=0)
         tensors = (t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point())
         first = next(tensors, torch.empty(0))
         return Runtime(Loader(first.device, first.dtype, workers))

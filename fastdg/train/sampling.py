@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastdg.data import DomainDataset
 
-ENOUGH = 8  # Samples of a domain in a batch. Where all domains would get fewer, each batch takes only some domains.
+FEWEST_PER_DOMAIN = 8  # Where all domains would get fewer samples than this, each batch takes only some domains.
 
 
 def shuffled(count: int, batch_size: int, generator: torch.Generator) -> Sequence[Tensor]:
@@ -15,19 +15,11 @@ def shuffled(count: int, batch_size: int, generator: torch.Generator) -> Sequenc
     return torch.randperm(count, generator=generator).split(batch_size)
 
 
-def by_group(data: DomainDataset, batch_size: int, generator: torch.Generator) -> Sequence[Tensor]:
-    """As many draws as there are samples, with each pair of class and domain equally likely."""
-    _, group, sizes = data.groups().unique(return_inverse=True, return_counts=True)
-    picked = torch.randint(len(sizes), (len(data),), generator=generator)
-    place = torch.randint(1 << 62, (len(data),), generator=generator) % sizes[picked]
-    return group.argsort(stable=True)[(sizes.cumsum(0) - sizes)[picked] + place].split(batch_size)
-
-
 def by_domain(data: DomainDataset, batch_size: int, generator: torch.Generator) -> Sequence[Tensor]:
     """Batches that take equally, and at least two samples, from each of several domains."""
     sizes, steps = data.domains.bincount(), -(-len(data) // batch_size)
     usable = (sizes >= 2).nonzero()[:, 0]
-    several = min(len(usable), max(2, batch_size // ENOUGH))
+    several = min(len(usable), max(2, batch_size // FEWEST_PER_DOMAIN))
     each = max(2, batch_size // several)
     picked = usable[torch.multinomial(sizes[usable].double().expand(steps, -1), several, generator=generator)]
     # A domain's only sample cannot be compared with its fellows, but still counts in the cross-entropy.
@@ -38,12 +30,6 @@ def by_domain(data: DomainDataset, batch_size: int, generator: torch.Generator) 
         for step, hand in zip(turns, _dealt(len(members), len(turns), each, generator), strict=True):
             parts[step].append(members[hand])
     return [torch.cat(some) for some in parts]
-
-
-def require_domains(method: str, data: DomainDataset) -> None:
-    """What `by_domain` needs."""
-    if (data.domains.bincount() >= 2).sum() < 2:
-        raise ValueError(f"{method} needs at least two training domains with two samples each")
 
 
 def _dealt(count: int, hands: int, size: int, generator: torch.Generator) -> list[Tensor]:

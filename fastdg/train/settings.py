@@ -1,63 +1,89 @@
-"""The choices that a run makes whatever its method."""
+"""The choices that a run makes whatever its method. A field here is an argument of `fit`, a flag and a config key."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from fastdg.train.checks import check_choices, check_integer, check_number
+from fastdg._settings import check_settings, setting
 
-MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
-Selection = Literal["accuracy", "worst_group_accuracy"]
+MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
+MakeSchedule = Callable[[Optimizer, int], LRScheduler]
 
 EPOCHS = 10
 VAL_SHARE = 0.1
-CHECKPOINT_MINUTES = 10.0
-HEAD_LR = 3e-3
-
-
-def adamw(parameters: list[nn.Parameter], lr: float = 1e-3, head: Sequence[nn.Parameter] = ()) -> torch.optim.Optimizer:
-    """The default optimiser. Fused, because a gradient scaler waits for the GPU with any other kind.
-
-    `head` is a new last layer on pretrained weights. At their rate it would take hundreds of steps to get going.
-    """
-    new = set(head)
-    groups: list[dict[str, Any]] = [{"params": [p for p in parameters if p not in new]}]
-    if own := [p for p in parameters if p in new]:
-        groups.append({"params": own, "lr": HEAD_LR})
-    return torch.optim.AdamW(groups, lr=lr, fused=all(p.device.type in ("cpu", "cuda") for p in parameters))
+WARM_UP_SHARE = 0.05  # of the steps, under the cosine schedule
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """`fit` describes each."""
-
-    epochs: int = EPOCHS
-    batch_size: int | None = None
-    optimizer: MakeOptimizer = adamw
-    max_grad_norm: float | None = None
-    seed: int = 0
-    select: Selection = "accuracy"
-    freeze_batch_norm: bool = False
-    average_weights: bool = False
-    memory_gib: float | None = None
-    checkpoint_minutes: float = CHECKPOINT_MINUTES
+    epochs: int = setting(EPOCHS, "of the model's own stage; a method's earlier stages have their own", at_least=1)
+    batch_size: int | None = setting(
+        None, "for each rank: 64 samples, unless the method has a default or a unit of its own", at_least=1
+    )
+    lr: float = setting(1e-3, "AdamW's learning rate", search=(1e-4, 1e-2), log=True, above=0)
+    head_lr: float | None = setting(None, "the same for the model's head, if it differs", above=0)
+    weight_decay: float = setting(0.01, "AdamW's weight decay", search=(1e-3, 1.0), log=True, at_least=0)
+    optimizer: MakeOptimizer | None = setting(None, "in place of AdamW, a function of the parameters")
+    schedule: Literal["constant", "cosine"] | MakeSchedule | None = setting(
+        None, "of the rate: cosine warms up first; in Python, also a function of the optimiser and the number of steps"
+    )
+    max_grad_norm: float | None = setting(None, "scale down any gradient whose norm is larger", above=0)
+    select: str | None = setting(
+        None, "the validation score that picks the epoch: any metric, worst_domain_METRIC or worst_group_accuracy"
+    )
+    patience: int | None = setting(None, "stop after this many validations without a gain", at_least=1)
+    average_weights: bool | Literal["swad"] = setting(
+        False, "keep the mean of the weights over the last three quarters of the steps, or over those that SWAD finds"
+    )
+    freeze_batch_norm: bool = setting(False, "keep batch norm on its running statistics, as suits pretrained layers")
+    seed: int = setting(0, "fixes the validation split, the batches, augmentation and dropout", at_least=0)
+    memory_gib: float | None = setting(None, "what a method may take for the samples' embeddings", above=0)
+    checkpoint_minutes: float = setting(10.0, "between checkpoints within an epoch; each epoch ends in one", at_least=0)
 
     def __post_init__(self) -> None:
-        check_integer("epochs", self.epochs, minimum=1)
-        check_integer("seed", self.seed, minimum=0)
-        check_number("checkpoint_minutes", self.checkpoint_minutes, allow_zero=True)
-        check_choices(self)
-        if self.batch_size is not None:
-            check_integer("batch_size", self.batch_size, minimum=1)
-        for name in ("max_grad_norm", "memory_gib"):
-            if (value := getattr(self, name)) is not None:
-                check_number(name, value)
-        if not callable(self.optimizer):
+        check_settings(self)
+        if self.optimizer is not None and not callable(self.optimizer):
             raise TypeError(f"optimizer must be a function of the parameters, got {type(self.optimizer).__name__}")
+        for name in ("lr", "head_lr", "weight_decay"):
+            if self.optimizer is not None and getattr(self, name) != getattr(Settings, name):
+                raise ValueError(f"{name} sets up the default optimiser, so it cannot be given with optimizer")
 
     def config(self) -> dict[str, Any]:
         """Those that can be written down."""
-        return {name: value for name, value in vars(self).items() if name != "optimizer"}
+        written = {name: value for name, value in vars(self).items() if name != "optimizer"}
+        if self.optimizer is not None:
+            written |= {"optimizer": "given"}
+        return written | ({"schedule": "given"} if callable(self.schedule) else {})
+
+    def make_optimizer(self, parameters: Sequence[nn.Parameter], head: nn.Module) -> Optimizer:
+        if self.optimizer is not None:
+            return self.optimizer(list(parameters))
+        apart = set(head.parameters() if self.head_lr else ())
+        groups: list[dict[str, Any]] = [{"params": [p for p in parameters if p not in apart]}]
+        if own := [p for p in parameters if p in apart]:
+            groups.append({"params": own, "lr": self.head_lr})
+        # Fused, because a gradient scaler waits for the GPU with any other kind.
+        fused = all(p.device.type in ("cpu", "cuda") for p in parameters)
+        return torch.optim.AdamW(groups, lr=self.lr, weight_decay=self.weight_decay, fused=fused)
+
+    @property
+    def rate_is_constant(self) -> bool:
+        return self.schedule in (None, "constant")
+
+    def make_schedule(self, optimizer: Optimizer, steps: int) -> LRScheduler:
+        if callable(self.schedule):
+            return self.schedule(optimizer, steps)
+        warm = math.ceil(WARM_UP_SHARE * steps)
+
+        def cosine(step: int) -> float:
+            if step < warm:
+                return (step + 1) / warm
+            return (1 + math.cos(math.pi * (step - warm) / max(1, steps - warm))) / 2
+
+        return LambdaLR(optimizer, cosine)

@@ -7,7 +7,7 @@ from torch import nn
 
 import fastdg
 from fastdg._cases import WIDTHS
-from fastdg.train.methods import METHODS
+from fastdg.methods import METHODS
 
 SAMPLES = 36
 

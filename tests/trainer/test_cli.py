@@ -12,7 +12,7 @@ from fastdg.cli import main
 from fastdg.data.readers import read_task
 from fastdg.data.task import Request
 from fastdg.models.storage import read_model
-from fastdg.train.methods import METHODS
+from fastdg.methods import METHODS
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ from torch import nn
 
 import fastdg
 from fastdg.train.batches import Draw, load_batches
-from fastdg.train.methods import METHODS
+from fastdg.methods import METHODS
 from fastdg.train.runtime import Runtime
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from fastdg import Classifier, DomainDataset, MatchDG, fit, match_nearest
 from fastdg.train import embedding
 from fastdg.train.batches import Draw, load_batches
-from fastdg.train.methods import matchdg
+from fastdg.methods import matchdg
 from fastdg.train.overlap import match_measures
 from fastdg.train.runtime import Runtime
 

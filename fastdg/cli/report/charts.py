@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 
-from fastdg.cli.report.markup import Markup, tag
+from fastdg._markup import Markup, tag
 from fastdg.data.colored import TAB10
 
 WIDTH, HEIGHT, LEFT, BOTTOM, PAD = 300, 190, 52, 34, 10

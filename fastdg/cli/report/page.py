@@ -7,10 +7,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from fastdg._markup import Markup, table, tag
 from fastdg._random import generator_for
 from fastdg.cli.report import charts
-from fastdg.cli.report.markup import Markup, table, tag
-from fastdg.cli.report.matches import matched_rows
 from fastdg.data.task import Task
 from fastdg.train.evaluation import Observed
 from fastdg.train.run import Run
@@ -45,13 +44,12 @@ def render(run: Run, results: dict[str, Any], task: Task) -> str:
         if results.get(key) is not None
     )
     split = list(run.observed)[-1]
-    matches = matched_rows(run.state["table"], run.data, task.preprocessing["white"]) if "table" in run.state else []
     sections = {
         "Accuracy by domain": [_by_domain(results)],
         "Training": _curves(run.history, results["best_epoch"]),
         f"Confusion matrix ({split})": _confusion(run.observed[split]),
         "Features": _features(run.observed),
-        "Matched rows": matches,
+        **run.method.report(task.preprocessing),
         "Measures": [_measures(results)],
         "Settings": [
             table(
@@ -88,7 +86,9 @@ def _curves(history: list[dict[str, Any]], kept: int) -> list[Markup]:
     parts = [tag("p", f"The ring marks epoch {kept}, whose weights were kept.")]
     for stage, records in ((stage, list(run)) for stage, run in groupby(history, lambda record: record["stage"])):
         parts.append(tag("h3", STAGES.get(stage, stage)))
-        names = dict.fromkeys(name for record in records for name in record if name not in ("stage", "epoch"))
+        names = dict.fromkeys(
+            name for record in records for name in record if name not in ("stage", "epoch", "val_domains")
+        )
         curves = {name: {r["epoch"]: r[name] for r in records if name in r} for name in names}
         for name, points in curves.items():
             repeats = name == "loss" and list(curves.values()).count(points) > 1  # It has only one term.
@@ -99,12 +99,13 @@ def _curves(history: list[dict[str, Any]], kept: int) -> list[Markup]:
 
 
 def _confusion(seen: Observed) -> list[Markup]:
-    classes, labels, valid = seen.data.classes, seen.data.labels, seen.predicted >= 0
-    totals, errors = (some.bincount(minlength=len(classes)) for some in (labels, labels[seen.predicted != labels]))
+    classes, labels, predicted = seen.data.classes, seen.data.labels, seen.predictions[:, 0].long()
+    valid = predicted >= 0
+    totals, errors = (some.bincount(minlength=len(classes)) for some in (labels, labels[predicted != labels]))
     shown = errors.argsort(descending=True, stable=True)[:MOST_CLASSES].sort().values.tolist()
     rows = [tag("tr", tag("th"), (tag("th", classes[j]) for j in shown))]
     for i in shown:
-        counts = seen.predicted[valid & (labels == i)].bincount(minlength=len(classes))[shown].tolist()
+        counts = predicted[valid & (labels == i)].bincount(minlength=len(classes))[shown].tolist()
         shares = [count / max(int(totals[i]), 1) for count in counts]
         cells = (
             tag("td", count or "", style=f"background:rgba(31,119,180,{share:.2f})" + ";color:#fff" * (share > 0.6))

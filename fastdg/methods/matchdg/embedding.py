@@ -10,9 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdg.data import DomainDataset
-from fastdg.train.inference import infer
-from fastdg.train.runtime import Runtime
+from fastdg.train.method import Context
 
 HOST_GIB = 1.0
 GPU_SHARE = 1 / 8  # of the card's memory, and not of what is free: a resumed run must choose as the first did
@@ -22,38 +20,36 @@ class Embedding(NamedTuple):
     """This rank's share, as the matching functions take it."""
 
     features: Tensor  # [n, D], of unit length
-    labels: Tensor
+    strata: Tensor
     domains: Tensor
     where: dict[str, Any]  # `group` and `device`
     memory_gib: float | None  # None where all the features may be searched at once
 
 
-def embed(
-    featurizer: nn.Module, data: DomainDataset, runtime: Runtime, memory_gib: float | None, folder: Path | None
-) -> Embedding:
-    """Float32 on the device if that fits `memory_gib`; else float16, on the host if that fits; else in `folder`."""
+def embed(featurizer: nn.Module, strata: Tensor, context: Context) -> Embedding:
+    """Float32 on the device if that fits `memory_gib`; else float16, on the host if that fits; else on disk."""
+    data, runtime, memory_gib, folder = context.data, context.runtime, context.settings.memory_gib, context.folder
     if memory_gib is None:
         on_gpu = runtime.device.type == "cuda"
         memory_gib = (
             GPU_SHARE * torch.cuda.get_device_properties(runtime.device).total_memory / 2**30 if on_gpu else HOST_GIB
         )
     share, features, done, fits = runtime.ranks.share(len(data)), None, 0, True
-    for outputs in infer(featurizer, data, runtime):
+    for outputs in context.infer(featurizer):
         # The contrastive loss shapes only the features' directions, so their lengths must not decide a match.
         outputs = F.normalize(outputs.flatten(1).float(), dim=1)
         if features is None:
             shape = len(share), outputs.shape[1]
-            gib = (
-                4 * -(-len(data) // runtime.ranks.world) * shape[1] / 2**30
-            )  # The largest share: all ranks must agree.
+            largest_share = -(-len(data) // runtime.ranks.world)  # All ranks must choose alike.
+            gib = 4 * largest_share * shape[1] / 2**30
             fits = gib <= memory_gib
             features = outputs.new_empty(shape) if fits else _half_precision(shape, gib / 2 <= memory_gib, folder)
         features[done : done + len(outputs)] = outputs
         done += len(outputs)
     assert features is not None
-    labels, domains = (column[share].to(features.device) for column in (data.labels, data.domains))
+    strata, domains = (column[share].to(features.device) for column in (strata, data.domains))
     where = {"group": runtime.ranks.group, "device": runtime.device}
-    return Embedding(features, labels, domains, where, None if fits and runtime.ranks.world == 1 else memory_gib)
+    return Embedding(features, strata, domains, where, None if fits and runtime.ranks.world == 1 else memory_gib)
 
 
 def _half_precision(shape: tuple[int, int], in_memory: bool, folder: Path | None) -> Tensor:

@@ -13,17 +13,15 @@ from fastdg._numeric import strip_rows
 from fastdg._random import generator_for
 from fastdg.data import DomainDataset
 from fastdg.matching._groups import Groups
-from fastdg.train.evaluation import Observed
 
 SMALLEST_GROUP = 5  # for a mean and a variance, or to fit and test a regression
 TOP = 10
 
 
-def measures(seen: Observed) -> dict[str, float]:
-    if not (seen.logits.isfinite().all() and seen.features.isfinite().all()):
+def measures(logits: Tensor, features: Tensor, data: DomainDataset) -> dict[str, float]:
+    if not (logits.isfinite().all() and features.isfinite().all()):
         return {}
-    logits = seen.logits.double()
-    return ip_adp(logits, seen.sample.domains) | ip_kl(logits, seen.sample) | match_ranks(seen.features, seen.sample)
+    return ip_adp(logits.double(), data.domains) | ip_kl(logits.double(), data) | match_ranks(features, data)
 
 
 def ip_adp(logits: Tensor, domains: Tensor) -> dict[str, float]:

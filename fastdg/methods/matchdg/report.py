@@ -7,25 +7,26 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from fastdg._markup import Markup, table, tag
 from fastdg._random import generator_for
-from fastdg.cli.report.markup import Markup, table, tag
 from fastdg.data import DomainDataset
 from fastdg.data.loading import Loader, Pick, input_shape
-from fastdg.train.overlap import base_columns
+from fastdg.methods.matchdg.overlap import base_columns
 
 ROWS, MOST_COLUMNS, SIDE = 12, 10, 96
 
 
-def matched_rows(matches: Tensor, data: DomainDataset, white: float | None) -> list[Markup]:
+def matched_rows(matches: Tensor, data: DomainDataset, strata: Tensor, white: float | None) -> list[Markup]:
     """Nothing unless the inputs are images."""
     if len(shape := input_shape(data)) != 3 or shape[0] not in (1, 3):
         return []
     rows = matches[torch.randperm(len(matches), generator=generator_for("report"))[:ROWS].sort().values]
     columns = (rows >= 0).sum(0).argsort(descending=True, stable=True)[:MOST_COLUMNS].sort().values.tolist()
     grid = []
-    for row, base in zip(rows.tolist(), base_columns(rows, data)[:, 0].tolist(), strict=True):
+    for row, base in zip(rows.tolist(), base_columns(rows, data, strata)[:, 0].tolist(), strict=True):
         cells = [_cell(data, row[k], row[base], white) if row[k] >= 0 else "none" for k in columns]
-        grid.append([data.classes[int(data.labels[row[base]])], *cells])
+        named = data.classes[int(data.labels[row[base]])] if data.objective == "classification" else None
+        grid.append([f"stratum {int(strata[row[base]])}" if named is None else named, *cells])
     head, half = ["class", *(data.present_domains()[k] for k in columns)], -(-len(grid) // 2)
     key = " Green is the same object, and dashed red another." * (data.objects is not None)
     return [

@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterable
 
-from fastdg.cli.text import printable
+from fastdg._text import printable
 
 
 class Markup(str):

@@ -1,0 +1,77 @@
+"""Checking a user's labels, domains and objects, and turning them into tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from fastdg.objectives import NO_LABEL
+
+Name = int | str
+
+
+def encode_names(argument: str, values: Any, length: int) -> tuple[list[Name], Tensor]:
+    """The distinct values, ascending, and each sample's position among them."""
+    column = _array(values)
+    if column.shape != (length,):
+        raise ValueError(f"{argument} must have one value for each of {length} samples, got shape {column.shape}")
+    if column.dtype.kind == "O" and any(all(isinstance(v, kind) for v in column) for kind in (str, int)):
+        column = np.array(column.tolist())  # pandas keeps strings as objects
+    if column.dtype.kind == "S":
+        column = np.char.decode(column, "utf-8")
+    if column.dtype.kind == "b":
+        column = column.astype(np.int64)
+    if length and column.dtype.kind not in "iuU":
+        raise TypeError(f"{argument} must be all integers or all names, got {column.dtype}")
+    names, ids = np.unique(column, return_inverse=True)
+    return names.tolist(), torch.from_numpy(ids.astype(np.int64))
+
+
+def encode_labels(objective: str, labels: Any, length: int) -> tuple[list[Name], Tensor]:
+    """What each of a model's outputs stands for, and the labels as the objective takes them."""
+    if objective == "classification":
+        return encode_names("labels", labels, length)
+    if objective == "tokens":
+        padded = _padded(labels, length)
+        return list(range(int(padded.max()) + 1 if padded.numel() else 0)), padded
+    values = _array(labels)
+    if values.dtype.kind not in "biuf":
+        raise TypeError(f"labels must be numbers for {objective}, got {values.dtype}")
+    if values.shape[:1] != (length,) or values.ndim > 2 or 0 in values.shape[1:]:
+        raise ValueError(f"labels must have shape [{length}] or [{length}, outputs], got {list(values.shape)}")
+    if objective == "regression":
+        encoded = torch.from_numpy(values.astype(np.float64))
+        _refuse(~encoded.isfinite(), encoded, "must be finite")
+    else:
+        encoded = torch.from_numpy(values.astype(np.float32))
+        encoded = encoded[:, None] if values.ndim == 1 else encoded
+        _refuse(~((encoded == 0) | (encoded == 1) | encoded.isnan()), encoded, "must be 0, 1, or NaN for unknown")
+    return list(range(values.shape[1] if values.ndim == 2 else 1)), encoded
+
+
+def _padded(labels: Any, length: int) -> Tensor:
+    if len(labels) != length:
+        raise ValueError(f"labels must have a sequence for each of {length} samples, got {len(labels)}")
+    rows = [_array(row) for row in labels]
+    for i, row in enumerate(rows):
+        if row.ndim != 1 or (len(row) and row.dtype.kind not in "iu"):
+            raise TypeError(f"labels must be a sequence of integers for each sample, but sample {i} has {row!r:.60}")
+    if not rows:
+        return torch.empty(0, 0, dtype=torch.int64)
+    padded = pad_sequence([torch.from_numpy(row.astype(np.int64)) for row in rows], True, NO_LABEL)
+    _refuse((padded < 0) & (padded != NO_LABEL), padded, f"must be at least 0, or {NO_LABEL} for none")
+    return padded
+
+
+def _refuse(wrong: Tensor, labels: Tensor, rule: str) -> None:
+    if wrong.any():
+        raise ValueError(f"labels {rule}, but sample {int(wrong.nonzero()[0, 0])} has {labels[wrong][0].item():g}")
+
+
+def _array(values: Any) -> np.ndarray:
+    if isinstance(values, Tensor):
+        values = values.detach().cpu()
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    return np.asarray(values)

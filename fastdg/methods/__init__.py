@@ -1,0 +1,39 @@
+"""The built-in methods, each one class in one file, and their names."""
+
+from typing import Any
+
+from fastdg.methods.andmask import ANDMask
+from fastdg.methods.coral import CORAL
+from fastdg.methods.dann import DANN
+from fastdg.methods.erm import ERM
+from fastdg.methods.fish import Fish
+from fastdg.methods.irm import IBIRM, IRM
+from fastdg.methods.lisa import LISAMethod
+from fastdg.methods.matchdg import MatchDG
+from fastdg.methods.mixup import MixupMethod
+from fastdg.methods.vrex import VREx
+from fastdg.train import Method
+
+METHODS: dict[str, type[Method]] = {
+    kind.flag: kind
+    for kind in (
+        ERM,
+        MatchDG,
+        CORAL,
+        DANN,
+        MixupMethod,
+        LISAMethod,
+        IRM,
+        IBIRM,
+        VREx,
+        ANDMask,
+        Fish,
+    )
+}
+
+
+def method(flag: str, /, **settings: Any) -> Method:
+    """The built-in method that `--method flag` names, as in `fastdg.method("coral", penalty=0.5)`."""
+    if flag not in METHODS:
+        raise ValueError(f"unknown method {flag!r}; use one of {', '.join(METHODS)}")
+    return METHODS[flag](**settings)

@@ -1,0 +1,28 @@
+"""AND-mask (Parascandolo and others, arXiv 2009.00329), with DomainBed's rescaling."""
+
+import torch
+
+from fastdg import setting
+from fastdg.train import Batch, Method, Step
+
+
+class ANDMask(Method, flag="andmask"):
+    """Follows the domains' mean gradient only in the weights where their gradients agree in sign."""
+
+    agreement: float = setting(1.0, "the least size of the signs' mean", search=(0.5, 1), at_least=0, at_most=1)
+
+    balances_domains = True
+
+    def take_step(self, step: Step, batch: Batch) -> None:
+        # Running sums, so that memory does not grow with the domains.
+        each = step.domain_gradients(batch)
+        sums, count = next(each), 1
+        signs = torch._foreach_sign(sums)
+        for gradients in each:
+            sums, count = list(torch._foreach_add(sums, gradients)), count + 1
+            torch._foreach_add_(signs, torch._foreach_sign(gradients))
+        masked = []
+        for total, sign in zip(sums, signs, strict=True):
+            mask = sign.div_(count).abs_().ge_(self.agreement)
+            masked.append(total * mask.div_(count * (1e-10 + mask.mean())))  # The fewer agree, the more each counts.
+        step.apply(masked)

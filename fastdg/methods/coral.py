@@ -1,0 +1,29 @@
+"""Deep CORAL (Sun and Saenko, arXiv 1607.01719), across all pairs of training domains."""
+
+from typing import Literal
+
+from torch import Tensor
+
+from fastdg import coral, setting
+from fastdg.models import Outputs
+from fastdg.train import Batch, Method
+
+
+class CORAL(Method, flag="coral"):
+    """Adds `penalty * coral` on the features."""
+
+    penalty: float = setting(
+        1.0, "weight of the distance between the domains' covariances", search=(0.1, 10), log=True, at_least=0
+    )
+    convention: Literal["domainbed", "paper"] = setting("domainbed", "domainbed also aligns the means")
+
+    objectives = ("classification", "regression", "multilabel")
+    balances_domains = True
+
+    def losses(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
+        features, count = outputs.features.flatten(1), len(self.data.domain_names)
+        distance = coral(features, batch.domains, num_domains=count, convention=self.convention, group=batch.group)
+        return super().losses(batch, outputs) | {"coral": self.penalty * distance}
+
+    def ops(self) -> tuple[str, ...]:
+        return ("coral",)

@@ -1,0 +1,53 @@
+"""Domain-adversarial training (Ganin and others, arXiv 1505.07818), with the training domains as the classes."""
+
+import math
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from fastdg import grad_reverse, setting
+from fastdg.models import Outputs
+from fastdg.train import Batch, Method
+
+HIDDEN = 256
+
+
+class DANN(Method, flag="dann"):
+    """Adds a domain classifier on the features, which the featurizer learns to defeat."""
+
+    penalty: float = setting(0.1, "final scale of the reversed gradient", search=(0.01, 10), log=True, at_least=0)
+    alternate: bool = setting(False, "train the two sides in alternating steps")
+
+    objectives = ("classification", "regression", "multilabel")
+
+    def setup(self) -> None:
+        if len(domains := self.data.present_domains()) < 2:
+            raise ValueError(f"DANN needs at least two training domains, got only {domains[0]!r}")
+        features = self.context.first_output(self.model.featurizer)
+        self.columns = ((self.data.domains.bincount() > 0).cumsum(0) - 1).to(features.device)  # of training domains
+        # The norm leaves the featurizer nothing to gain by growing its features, which is how DANN diverges.
+        self.discriminator = nn.Sequential(
+            nn.Flatten(),
+            nn.LayerNorm(features.numel(), elementwise_affine=False),
+            nn.Linear(features.numel(), HIDDEN),
+            nn.ReLU(),
+            nn.Linear(HIDDEN, len(domains)),
+        ).to(features.dtype)
+
+    def losses(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
+        def error(guesses: Tensor) -> Tensor:
+            return batch.mean(F.cross_entropy(guesses, self.columns[batch.domains], reduction="none"))
+
+        scale = self.penalty * math.tanh(5 * batch.progress)  # The paper's ramp, 2 / (1 + exp(-10 p)) - 1.
+        if not self.alternate:
+            guesses = self.discriminator(grad_reverse(outputs.features, scale))
+            return super().losses(batch, outputs) | {"domain": error(guesses)}
+        if batch.step % 2:
+            return {"domain": error(self.discriminator(outputs.features.detach()))}
+        frozen = {name: weight.detach() for name, weight in self.discriminator.named_parameters()}
+        guesses = functional_call(self.discriminator, frozen, (outputs.features,))
+        return super().losses(batch, outputs) | {"confusion": -scale * error(guesses)}
+
+    def skips_parameters(self) -> bool:
+        return self.alternate

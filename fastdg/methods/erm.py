@@ -1,0 +1,7 @@
+"""Empirical risk minimisation."""
+
+from fastdg.train import Method
+
+
+class ERM(Method, flag="erm"):
+    """The objective's loss on all training domains pooled."""

@@ -1,0 +1,167 @@
+"""The two phases."""
+
+import copy
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from fastdg import match_balanced, match_distance, match_infonce, match_nearest, match_objects, match_random, setting
+from fastdg.matching.nearest import check_approximate
+from fastdg.methods.matchdg.embedding import embed
+from fastdg.methods.matchdg.overlap import match_measures
+from fastdg.methods.matchdg.report import matched_rows
+from fastdg.methods.matchdg.rows import MatchedDraw, by_row, narrowed, rows_within
+from fastdg.models import Outputs
+from fastdg.train import Batch, Method, Stage
+
+PENALTY, LARGEST_TERM = 0.1, 0.2  # The default weight, which is lowered on any step where the term would be larger.
+
+
+class MatchDG(Method, flag="matchdg"):
+    """Learns which samples show the same object in different domains, then trains the model to treat them alike.
+
+    Phase 1 trains a copy of the featurizer contrastively, and re-matches as it goes. Phase 2 fixes the last table and
+    trains the model from its initial weights. `random` and `objects` matching skip phase 1: they are the paper's
+    RandMatch and PerfMatch. A batch's size counts matched rows.
+    """
+
+    matching: Literal["nearest", "random", "balanced", "objects"] = setting(
+        "nearest", "how samples are matched across domains", search=["nearest", "random", "balanced"]
+    )
+    contrastive_epochs: int = setting(8, "epochs of phase 1", search=[0, 2, 8], at_least=0)
+    contrastive_batch_size: int | None = setting(None, "rows in phase 1, if not as in phase 2", at_least=1)
+    match_every: int = setting(2, "epochs between match updates in phase 1", at_least=1)
+    tau: float = setting(0.05, "temperature of the contrastive loss", search=(0.02, 0.5), log=True, above=0)
+    penalty: float | None = setting(
+        None, "final weight of the matches' distance (default: by its size)", search=(1e-3, 1), log=True, at_least=0
+    )
+    penalty_on: Literal["features", "logits"] = setting(
+        "features", "where that distance is measured", search=["features", "logits"]
+    )
+    metric: Literal["sqeuclidean", "l1", "cosine"] = setting("sqeuclidean", "that distance")
+    approximate: bool = setting(False, "search large groups on FAISS IVF indexes")
+
+    objectives = ("classification", "regression", "multilabel")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.approximate and self.matching != "nearest":
+            raise ValueError(f"approximate applies to nearest matching, not {self.matching}")
+
+    def setup(self) -> None:
+        data = self.data
+        if len(domains := data.present_domains()) < 2:
+            raise ValueError(f"MatchDG needs at least two training domains, got only {domains[0]!r}")
+        if self.approximate:
+            try:
+                check_approximate("auto", self.context.runtime.device)
+            except RuntimeError as error:
+                raise ValueError(str(error)) from error
+        strata = data.strata
+        if self.matching == "objects":
+            if data.objects is None:
+                raise ValueError("matching by objects needs each sample's object, and this data has none")
+            table = match_objects(data.objects, data.domains)
+        elif strata is None:
+            raise ValueError(f"MatchDG matches samples within classes, so {data.objective} data must be given strata")
+        else:
+            table = match_random(strata, data.domains)
+        if not ((table >= 0).sum(dim=1) > 1).any():
+            shared = "object" if self.matching == "objects" else "class"
+            raise ValueError(f"MatchDG has nothing to match: no {shared} is in two training domains")
+        self.strata = torch.zeros_like(data.domains) if strata is None else strata
+        self.state["table"] = table
+
+    def ops(self) -> tuple[str, ...]:
+        if self.matching in ("random", "objects"):
+            return ("match_distance",)
+        return "match_infonce", f"match_{self.matching}", "match_distance"
+
+    def earlier_stages(self) -> list[Stage]:
+        """Phase 1, whose only product is the table."""
+        if self.matching in ("random", "objects"):
+            return []
+        featurizer = copy.deepcopy(self.model.featurizer)
+        if self.contrastive_epochs and not any(p.requires_grad for p in featurizer.parameters()):
+            raise ValueError("the featurizer has nothing to train; contrastive_epochs=0 matches on it as it is")
+        usual = rows_within(self.state["table"], most_rows=64, most_inputs=384)
+        phase_1 = Stage(
+            name="contrastive",
+            epochs=self.contrastive_epochs,
+            modules={"featurizer": featurizer},
+            losses=partial(self._contrast, featurizer),
+            draws=self._rows_alone,
+            batch_size=self.contrastive_batch_size or self.context.settings.batch_size or usual,
+            between_epochs=partial(self._match_if_due, featurizer),
+        )
+        return [phase_1]
+
+    def _rows_alone(self, batch_size: int, generator: torch.Generator) -> list[MatchedDraw]:
+        table = narrowed(self.state["table"], generator)
+        rows = table[torch.randperm(len(table), generator=generator)]
+        return [self._draw(rows.new_empty(0), some) for some in rows.split(batch_size)]
+
+    def _contrast(self, featurizer: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        features = featurizer(batch.x).flatten(1)
+        if not batch.count:
+            batch = batch.without_stand_in()
+        rows = self._rows_of(batch)
+        return {"match_infonce": match_infonce(by_row(batch, features), batch.extras["strata"], tau=self.tau, **rows)}
+
+    def _match_if_due(self, featurizer: nn.Module, done: int) -> dict[str, float]:
+        if done == self.contrastive_epochs or (done > 0 and done % self.match_every == 0):
+            self.state["table"] = self._match(featurizer).cpu()
+        return self.between_epochs(done)
+
+    def _match(self, featurizer: nn.Module) -> Tensor:
+        features, strata, domains, where, memory_gib = embed(featurizer, self.strata, self.context)
+        if self.matching == "balanced":
+            return match_balanced(features, strata, domains, **where)
+        return match_nearest(
+            features,
+            strata,
+            domains,
+            approximate=self.approximate,
+            memory_gib=memory_gib,
+            on_recall=lambda recall: self.state.update(recall=torch.tensor(recall)),
+            **where,
+        )
+
+    def default_batch_size(self) -> int:
+        return rows_within(self.state["table"], most_rows=16, most_inputs=96)
+
+    def draws(self, batch_size: int, generator: torch.Generator) -> list[MatchedDraw]:
+        """Phase 2. Each step takes some rows of the table, and an even share of all training samples."""
+        table, rows = narrowed(self.state["table"], generator), list[Tensor]()
+        # Where few objects are known the table is short: go through it again, or steps would take too many samples.
+        while len(rows) * batch_size * table.shape[1] < len(self.data):
+            rows += torch.randperm(len(table), generator=generator).split(batch_size)
+        samples = torch.randperm(len(self.data), generator=generator).tensor_split(len(rows))
+        return [self._draw(some, table[picked]) for some, picked in zip(samples, rows, strict=True)]
+
+    def losses(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
+        values = (outputs.logits if self.penalty_on == "logits" else outputs.features).unsqueeze(-1).flatten(1)
+        distance = match_distance(by_row(batch, values), metric=self.metric, **self._rows_of(batch))
+        weight: float | Tensor | None = self.penalty
+        if weight is None:  # A ResNet's distances are in the hundreds, and at a fixed weight drown the other term.
+            weight = (LARGEST_TERM / distance.detach()).clamp(max=PENALTY)
+        return super().losses(batch, outputs) | {"match_distance": weight * batch.progress * distance}
+
+    def between_epochs(self, done: int) -> dict[str, float]:
+        recall = {"match_recall": float(self.state["recall"])} if "recall" in self.state else {}
+        return match_measures(self.state["table"], self.data, self.strata) | recall
+
+    def results(self, record: dict[str, Any]) -> dict[str, Any]:
+        return {key: record[key] for key in ("match_overlap", "match_recall") if key in record}
+
+    def report(self, preprocessing: Mapping[str, Any]) -> dict[str, list[str]]:
+        return {"Matched rows": [*matched_rows(self.state["table"], self.data, self.strata, preprocessing["white"])]}
+
+    def _draw(self, samples: Tensor, rows: Tensor) -> MatchedDraw:
+        return MatchedDraw(samples, rows, self.strata[rows.amax(1)])
+
+    def _rows_of(self, batch: Batch) -> dict[str, Any]:
+        return {"mask": batch.extras["mask"], "group": batch.group_of([len(share.rows) for share in batch.shares])}

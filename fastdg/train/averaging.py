@@ -1,0 +1,118 @@
+"""Averages of the weights over part of a run."""
+
+import copy
+from collections.abc import Callable, Iterable
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdg.models import Classifier
+
+
+class TailAverage:
+    """The mean over the last three quarters of the steps. Earlier weights are still far from where they settle."""
+
+    finished = False  # whether further training can no longer change it
+
+    def __init__(self, model: Classifier) -> None:
+        self.live, self.mean, self.count = model, copy.deepcopy(model), 0
+
+    def after_step(self, done: int, total: int) -> None:
+        if done / total > 0.25:
+            self._add()
+
+    def model(self) -> Classifier:
+        return self.mean if self.count else self.live
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"weights": self.mean.state_dict(), "count": self.count}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.mean.load_state_dict(saved["weights"])
+        self.count = saved["count"]
+
+    def _add(self) -> None:
+        self.count += 1
+        _blend(_tensors(self.mean), _tensors(self.live), 1 / self.count)
+
+
+class SWAD(TailAverage):
+    """The mean over every step in the valley of the validation loss (Cha and others, arXiv 2102.08604).
+
+    The loss is looked at `LOOKS` times, and a segment is the steps between two looks. The valley starts at the first
+    look that the next `START - 1` do not better, and ends before `END` looks in a row that are all above `TOLERANCE`
+    times the mean of those first ones.
+    """
+
+    LOOKS, START, END, TOLERANCE = 50, 3, 6, 1.3
+
+    def __init__(self, model: Classifier, validation_loss: Callable[[], float]) -> None:
+        super().__init__(model)  # `mean` is the open segment's.
+        self.validation_loss = validation_loss
+        self.threshold: float | None = None
+        self.settled: dict[str, Any] | None = None  # the valley so far, as one segment
+        self.recent: list[dict[str, Any]] = []  # the segments that may yet be left out
+
+    def after_step(self, done: int, total: int) -> None:
+        if self.finished:
+            return
+        self._add()
+        if done % max(1, total // self.LOOKS) == 0 or done == total:
+            weights = [tensor.to("cpu", copy=True) for tensor in _tensors(self.mean)]
+            self.recent.append({"weights": weights, "count": self.count, "loss": self.validation_loss()})
+            self.count = 0
+            self._follow_valley()
+
+    def _follow_valley(self) -> None:
+        if self.threshold is None:
+            self.recent = self.recent[-self.START :]
+            losses = [segment["loss"] for segment in self.recent]
+            if len(losses) == self.START and losses[0] == min(losses):
+                self.threshold = self.TOLERANCE * fmean(losses)
+        elif len(self.recent) == self.END:
+            if min(segment["loss"] for segment in self.recent) > self.threshold:
+                self.recent, self.finished = [], True
+            else:
+                self.settled = _joined([self.settled, self.recent.pop(0)])
+
+    def model(self) -> Classifier:
+        """Until the valley starts, the latest segment."""
+        if not (self.settled or self.recent):
+            return self.live
+        segments = self.recent[-1:] if self.threshold is None else [self.settled, *self.recent]
+        model = copy.deepcopy(self.mean)
+        for tensor, mean in zip(_tensors(model), _joined(segments)["weights"], strict=True):
+            tensor.copy_(mean)
+        return model
+
+    def state_dict(self) -> dict[str, Any]:
+        valley = {name: getattr(self, name) for name in ("threshold", "settled", "recent", "finished")}
+        return super().state_dict() | {"valley": valley}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        super().load_state_dict(saved)
+        vars(self).update(saved["valley"])
+
+
+def _tensors(model: Classifier) -> list[Tensor]:
+    return [tensor.detach() for tensor in (*model.parameters(), *model.buffers())]
+
+
+def _blend(means: list[Tensor], others: list[Tensor], share: float) -> None:
+    """Integers, such as batch norm's counters, take the latest value."""
+    floats = [pair for pair in zip(means, others, strict=True) if pair[0].is_floating_point()]
+    torch._foreach_lerp_([mean for mean, _ in floats], [other for _, other in floats], share)
+    for mean, other in zip(means, others, strict=True):
+        if not mean.is_floating_point():
+            mean.copy_(other)
+
+
+def _joined(segments: Iterable[dict[str, Any] | None]) -> dict[str, Any]:
+    first, *others = filter(None, segments)
+    weights, count = [tensor.clone() for tensor in first["weights"]], first["count"]
+    for segment in others:
+        count += segment["count"]
+        _blend(weights, segment["weights"], segment["count"] / count)
+    return {"weights": weights, "count": count}

@@ -1,0 +1,211 @@
+"""`Method`: the one class that a way of training is written as."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import Field, FrozenInstanceError, dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import dataclass_transform
+
+from fastdg._settings import check_settings
+from fastdg.data import DomainDataset
+from fastdg.models.classifier import Classifier, Outputs
+from fastdg.objectives import OBJECTIVES
+from fastdg.train.batches import Batch, Draw, load_batches
+from fastdg.train.evaluation import first_output, infer
+from fastdg.train.runtime import Runtime
+from fastdg.train.sampling import by_domain, shuffled
+from fastdg.train.settings import Settings
+from fastdg.train.step import Step, Terms
+
+MAIN_STAGE = "classifier"
+M = TypeVar("M", bound="Method")
+
+
+@dataclass(kw_only=True)
+class Stage:
+    """A run of epochs before the model's own. Its fields mean what `Method`'s functions of the same names do."""
+
+    name: str
+    epochs: int
+    modules: Mapping[str, nn.Module | nn.Parameter]  # what it trains
+    losses: Callable[[Batch], Terms]  # makes the forward passes too
+    draws: Callable[[int, torch.Generator], Sequence[Draw | Tensor]]
+    batch_size: int  # for each rank
+    between_epochs: Callable[[int], dict[str, float]] = lambda done: {}
+    take_step: Callable[[Step, Batch], None] = Step.update
+    optimizers: Mapping[str, Sequence[nn.Parameter]] | None = None
+    skips_parameters: bool = False
+
+
+@dataclass
+class Context:
+    """What a method may know of its run."""
+
+    settings: Settings  # `fit`'s, such as `epochs`, `batch_size` and `memory_gib`
+    runtime: Runtime  # `device`, and `ranks` with their `group`, `rank` and `world`
+    data: DomainDataset
+    folder: Path | None = None
+
+    def infer(self, module: nn.Module) -> Iterator[Tensor]:
+        """In eval mode and by batch, the outputs for the training samples in `runtime.ranks.share(len(data))`."""
+        return infer(module, self.data, self.runtime)
+
+    def first_output(self, module: nn.Module) -> Tensor:
+        """In eval mode, for a batch of one training sample. It gives a new module its width."""
+        return first_output(module, self.data, self.runtime)
+
+    def first_batch(self) -> Batch:
+        """One training sample, in this process alone."""
+        return next(load_batches(self.data, [torch.tensor([0])], range(1), 1, Runtime(self.runtime.loader)))
+
+
+@dataclass_transform(kw_only_default=True)
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    """A way to train. Its annotated fields, made with `fastdg.setting`, are its settings. Most override only `losses`.
+
+    A run works on a copy, which has `model`, the training `data` and the `context`. Modules and parameters that
+    `setup` gives that copy are trained and saved, unless their names start with an underscore. Any other tensor that
+    must outlast a resume goes in `state`.
+    """
+
+    flag: ClassVar[str]  # its name in commands and results: the class's own, or as in `class A(Method, flag="a")`
+    objectives: ClassVar[tuple[str, ...]] = tuple(OBJECTIVES)  # those that it can serve
+    balances_domains: ClassVar[bool] = False  # Batches take equally, and at least two samples, from several domains.
+
+    if TYPE_CHECKING:
+        model: ClassVar[Classifier]
+        data: ClassVar[DomainDataset]
+        context: ClassVar[Context]
+        state: ClassVar[dict[str, Tensor]]
+        _fields: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls, flag: str | None = None) -> None:
+        cls.flag = flag or cls.__name__
+        dataclass(frozen=True, kw_only=True)(cls)
+        del cls.__setattr__, cls.__delattr__
+        cls._fields = cls.__dataclass_fields__
+        taken = {"flag", "model", "data", "context", "state", *vars(Method)} & {one.name for one in fields(cls)}
+        if taken:
+            raise TypeError(f"{cls.__name__} cannot have a setting named {min(taken)!r}, which fastdg.Method uses")
+
+    def __new__(cls: type[M], /, *values: Any, **settings: Any) -> M:
+        # A `@dataclass` of the user's own forgets the settings' help and limits, and would freeze a run's copy.
+        cls.__dataclass_fields__ = getattr(cls, "_fields", {})
+        cls.__setattr__ = _set_unless_a_setting  # type: ignore[assignment, method-assign]
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+
+    def setup(self) -> None:
+        """Before training: make modules and state, and raise a ValueError if the method cannot use the data."""
+
+    def draws(self, batch_size: int, generator: torch.Generator) -> Sequence[Draw | Tensor]:
+        """An epoch's batches for all ranks together: as many in each epoch, and from `generator` and `state` alone."""
+        if self.balances_domains:
+            return by_domain(self.data, batch_size, generator)
+        return shuffled(len(self.data), batch_size, generator)
+
+    def default_batch_size(self) -> int:
+        return 64
+
+    def forward(self, batch: Batch) -> Outputs:
+        return self.model.training_outputs(batch.x, batch.labels, batch.progress)
+
+    def losses(self, batch: Batch, outputs: Outputs) -> Terms:
+        """The named terms of the loss, already weighted. By default there is only the objective's."""
+        return {OBJECTIVES[self.data.objective].term: batch.loss(outputs.logits)}
+
+    def take_step(self, step: Step, batch: Batch) -> None:
+        step.update(batch)
+
+    def optimizers(self) -> Mapping[str, Sequence[nn.Parameter]] | None:
+        """The parameters of each named optimiser, if one for them all will not do."""
+        return None
+
+    def between_epochs(self, done: int) -> dict[str, float]:
+        """Runs before the first epoch (`done` is 0) and after each. Returns figures for that epoch's record."""
+        return {}
+
+    def earlier_stages(self) -> list[Stage]:
+        return []
+
+    def skips_parameters(self) -> bool:
+        """Whether some steps leave a module out of the loss, so that several ranks must search for what was used."""
+        return False
+
+    def ops(self) -> tuple[str, ...]:
+        """The fastdg ops that it calls, whose kernels are tried before training on a GPU."""
+        return ()
+
+    def results(self, record: dict[str, Any]) -> dict[str, Any]:
+        """Further entries for results.json, given the record of the epoch that was kept."""
+        return {}
+
+    def report(self, preprocessing: Mapping[str, Any]) -> dict[str, list[str]]:
+        """Further sections for report.html, by title."""
+        return {}
+
+
+def _set_unless_a_setting(method: Method, name: str, value: Any) -> None:
+    if name in method.__dataclass_fields__:
+        raise FrozenInstanceError(f"cannot assign to field {name!r}")
+    object.__setattr__(method, name, value)
+
+
+def settings_of(kind: type[Method]) -> tuple[Field[Any], ...]:
+    return fields(kind.__new__(kind))
+
+
+def start(method: M, model: Classifier, context: Context) -> M:
+    """The copy of `method` that a run works on, set up."""
+    data = context.data
+    if data.objective not in method.objectives:
+        raise ValueError(
+            f"{method.flag} cannot serve the objective {data.objective}, only {', '.join(method.objectives)}"
+        )
+    if method.balances_domains and (data.domains.bincount() >= 2).sum() < 2:
+        raise ValueError(f"{type(method).__name__} needs at least two training domains with two samples each")
+    working = copy.copy(method)
+    vars(working).update(model=model, data=data, context=context, state={})
+    working.setup()
+    return working
+
+
+def stages_of(method: Method) -> list[Stage]:
+    """Of a method that has been started."""
+    settings, model = method.context.settings, method.model
+
+    def losses(batch: Batch) -> Terms:
+        outputs = method.forward(batch)
+        if not batch.count:
+            batch = batch.without_stand_in()
+            outputs = outputs._replace(features=outputs.features[:0], logits=outputs.logits[:0])
+        terms = method.losses(batch, outputs)
+        if clash := terms.keys() & outputs.losses.keys():
+            raise ValueError(f"the model and the method both have a loss term named {min(clash)!r}")
+        if model.task_weight != 1:
+            terms = {name: model.task_weight * term for name, term in terms.items()}
+        return terms | {name: batch.mean(term * batch.count) for name, term in outputs.losses.items()}
+
+    parts = {k: v for k, v in vars(method).items() if isinstance(v, nn.Module | nn.Parameter) and k[0] != "_"}
+    main = Stage(
+        name=MAIN_STAGE,
+        epochs=settings.epochs,
+        modules=parts,
+        losses=losses,
+        draws=method.draws,
+        batch_size=settings.batch_size or method.default_batch_size(),
+        between_epochs=method.between_epochs,
+        take_step=method.take_step,
+        optimizers=method.optimizers(),
+        skips_parameters=method.skips_parameters(),
+    )
+    return [*method.earlier_stages(), main]

@@ -1,0 +1,142 @@
+"""`Step`: gradients and updates, with precision, clipping, optimisers and ranks taken care of."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+
+from fastdg.models.modes import mode
+from fastdg.train.batches import Batch
+from fastdg.train.runtime import Runtime
+
+Terms = dict[str, Tensor]  # named parts of a loss, already weighted
+
+
+class Trained(nn.Module):
+    """All that a stage trains. Calling it makes a batch's forward passes, so nothing gets around DDP's wrapper."""
+
+    def __init__(self, modules: Mapping[str, nn.Module | nn.Parameter], losses: Callable[[Batch], Terms]) -> None:
+        super().__init__()
+        self._losses = losses
+        for name, part in modules.items():
+            setattr(self, name, part)
+
+    def forward(self, batch: Callable[[], Batch]) -> Terms:
+        return self._losses(batch())  # DDP would search and copy a bare batch.
+
+
+class Step:
+    """What a method's `take_step` is given. Every rank must make the same calls.
+
+    Where `optimizer` names none, a call covers all the optimisers.
+    """
+
+    def __init__(
+        self,
+        trained: Trained,
+        optimizers: Mapping[str, torch.optim.Optimizer],
+        runtime: Runtime,
+        max_grad_norm: float | None,
+        skips_parameters: bool,
+    ) -> None:
+        self._trained, self._optimizers, self._runtime, self._max_grad_norm = (
+            trained,
+            optimizers,
+            runtime,
+            max_grad_norm,
+        )
+        self._parameters = {k: [p for g in v.param_groups for p in g["params"]] for k, v in optimizers.items()}
+        self._all = [p for p in trained.parameters() if p.requires_grad]
+        self._norms = [module for module in trained.modules() if isinstance(module, _BatchNorm)]
+        self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == torch.float16)
+        self.logged: list[Terms] = []  # The loop empties it after each step.
+        self._wrapped: nn.Module = trained
+        self._all_must_arrive = runtime.ranks.group is not None and not skips_parameters
+        if runtime.ranks.group is not None:
+            self._wrapped = DistributedDataParallel(
+                trained, process_group=runtime.ranks.group, find_unused_parameters=skips_parameters
+            )
+
+    def update(self, batch: Batch) -> None:
+        """The usual step: one update down the sum of the method's loss terms."""
+        loss = self._logged_sum(self._losses(self._wrapped, batch))
+        torch.autograd.backward(self.scaler.scale(loss))
+        if self._all_must_arrive and (missing := [p for p in self._all if p.grad is None]):
+            # A layer was skipped by chance, as under LayerDrop. The other ranks are waiting for its gradient.
+            torch.autograd.backward(missing, [torch.zeros_like(p) for p in missing])
+        self._step_optimizers(None)
+
+    def autocast(self) -> torch.autocast:
+        """The run's precision, for forward passes that the method makes itself."""
+        return self._runtime.autocast()
+
+    def losses(self, batch: Batch) -> Terms:
+        """The method's loss terms for any batch, such as one domain's."""
+        return self._losses(self._trained, batch)
+
+    def parameters(self, optimizer: str | None = None) -> list[nn.Parameter]:
+        return list(self._all if optimizer is None else self._parameters[optimizer])
+
+    def gradients(self, terms: Terms, optimizer: str | None = None, *, retain_graph: bool = False) -> list[Tensor]:
+        """Of the terms' sum in each of `parameters(optimizer)`, over all ranks. The terms are recorded."""
+        parameters, loss = self.parameters(optimizer), self.scaler.scale(self._logged_sum(terms))
+        found = list(torch.autograd.grad(loss, parameters, retain_graph=retain_graph, materialize_grads=True))
+        if self._runtime.ranks.group is not None:
+            means = _unflatten_dense_tensors(self._runtime.ranks.mean(_flatten_dense_tensors(found)), found)
+            found = [mean.to(own.dtype) for mean, own in zip(means, found, strict=True)]
+        return list(torch._foreach_div(found, self._scale())) if self.scaler.is_enabled() else found
+
+    def domain_gradients(self, batch: Batch, optimizer: str | None = None) -> Iterator[list[Tensor]]:
+        """Each domain's gradients in turn. Each has its own forward pass, so together they cost one backward pass."""
+        for part in batch.by_domain():
+            yield self.gradients(self.losses(part), optimizer)
+
+    def apply(self, gradients: Sequence[Tensor], optimizer: str | None = None) -> None:
+        """One update with these gradients, which must be the same on every rank."""
+        if self.scaler.is_enabled():
+            gradients = torch._foreach_mul(list(gradients), self._scale())
+        for parameter, gradient in zip(self.parameters(optimizer), gradients, strict=True):
+            parameter.grad = torch.empty_like(parameter).copy_(gradient)  # A fused optimiser needs their strides equal.
+        self._step_optimizers(optimizer)
+
+    def reset(self, optimizer: str | None = None) -> None:
+        """Forget the optimiser's moments. Its schedule goes on."""
+        for one in self._named(optimizer):
+            one.state.clear()
+
+    def _losses(self, module: nn.Module, batch: Batch) -> Terms:
+        single: Any = nullcontext()
+        if len(batch.labels) == 1:  # It has no batch statistics, unless other ranks add theirs.
+            alone = self._runtime.ranks.group is None
+            single = mode(*(n for n in self._norms if alone or not isinstance(n, nn.SyncBatchNorm)), training=False)
+        with single, self.autocast():
+            terms: Terms = module(lambda: batch)
+        return terms
+
+    def _logged_sum(self, terms: Terms) -> Tensor:
+        first, *others = terms.values()
+        loss = sum(others, first)
+        self.logged.append({name: term.detach() for name, term in (*terms.items(), ("loss", loss))})
+        return loss
+
+    def _step_optimizers(self, name: str | None) -> None:
+        optimizers = self._named(name)
+        if self._max_grad_norm is not None:
+            for optimizer in optimizers:
+                self.scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(self.parameters(name), self._max_grad_norm)
+        for optimizer in optimizers:
+            self.scaler.step(optimizer)
+            optimizer.zero_grad()
+        self.scaler.update()
+
+    def _named(self, name: str | None) -> list[torch.optim.Optimizer]:
+        return list(self._optimizers.values()) if name is None else [self._optimizers[name]]
+
+    def _scale(self) -> Tensor:
+        return self.scaler.scale(torch.ones((), device=self._runtime.device))  # `get_scale` would wait.
