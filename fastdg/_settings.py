@@ -60,8 +60,9 @@ def alternatives(kind: type) -> dict[str, tuple[Any, ...]]:
 
 def check_settings(settings: Any) -> None:
     """Raise a ValueError that names the first number or choice that is out of bounds."""
+    owner: type = type(settings)
     for one in fields(settings):
-        value, kinds = getattr(settings, one.name), alternatives(type(settings))[one.name]
+        value, kinds = getattr(settings, one.name), alternatives(owner)[one.name]
         limits = one.metadata.get("limits", {})
         choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
         if value is None and type(None) in kinds:

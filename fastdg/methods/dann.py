@@ -49,5 +49,5 @@ class DANN(Method, flag="dann"):
         guesses = functional_call(self.discriminator, frozen, (outputs.features,))
         return super().losses(batch, outputs) | {"confusion": -scale * error(guesses)}
 
-    def skips_parameters(self) -> bool:
+    def skips_modules(self) -> bool:
         return self.alternate

@@ -126,12 +126,13 @@ class Batch:
             sent = send_together(_columns(self.data, samples) | {"own": own}, self.runtime.device)
             yield replace(
                 self,
-                x=self._inputs_of(sent.pop("own"), samples),
+                x=self._inputs_of(sent["own"], samples),
                 extras={},
                 companions=None,
                 shares=shares,
                 counts=[len(part) for part in parts],
-                **sent,
+                labels=sent["labels"],
+                domains=sent["domains"],
             )
 
     def without_stand_in(self) -> Batch:

@@ -28,7 +28,9 @@ warnings.filterwarnings("ignore", r".*lr_scheduler\.step\(\)", UserWarning, __na
 class Loop:
     """One stage in training. An epoch's batches and its randomness depend on (seed, stage, epoch) alone."""
 
-    def __init__(self, stage: Stage, method: Method, average: TailAverage | None = None) -> None:
+    def __init__(
+        self, stage: Stage, method: Method, average: TailAverage | None = None, search_for_unused: bool = False
+    ) -> None:
         self.stage, self.method, self.average = stage, method, average
         self.settings, self.runtime = method.context.settings, method.context.runtime
         self.trained = Trained(stage.modules, stage.losses).to(self.runtime.device)
@@ -40,7 +42,12 @@ class Loop:
             self.optimizers = {k: self.settings.make_optimizer(v, method.model.head) for k, v in groups.items()}
             self.optimizer_settings = self._optimizer_settings()
             self.stepper = Step(
-                self.trained, self.optimizers, self.runtime, self.settings.max_grad_norm, stage.skips_parameters
+                self.trained,
+                self.optimizers,
+                self.runtime,
+                self.settings.max_grad_norm,
+                skips_modules=stage.skips_modules,
+                search_for_unused=search_for_unused,
             )
 
     def begin(self) -> None:

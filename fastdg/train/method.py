@@ -40,7 +40,7 @@ class Stage:
     between_epochs: Callable[[int], dict[str, float]] = lambda done: {}
     take_step: Callable[[Step, Batch], None] = Step.update
     optimizers: Mapping[str, Sequence[nn.Parameter]] | None = None
-    skips_parameters: bool = False
+    skips_modules: bool = False
 
 
 @dataclass
@@ -66,7 +66,6 @@ class Context:
 
 
 @dataclass_transform(kw_only_default=True)
-@dataclass(frozen=True, kw_only=True)
 class Method:
     """A way to train. Its annotated fields, made with `fastdg.setting`, are its settings. Most override only `losses`.
 
@@ -85,6 +84,7 @@ class Method:
         context: ClassVar[Context]
         state: ClassVar[dict[str, Tensor]]
         _fields: ClassVar[dict[str, Any]]
+        __dataclass_fields__: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls, flag: str | None = None) -> None:
         cls.flag = flag or cls.__name__
@@ -137,8 +137,8 @@ class Method:
     def earlier_stages(self) -> list[Stage]:
         return []
 
-    def skips_parameters(self) -> bool:
-        """Whether some steps leave a module out of the loss, so that several ranks must search for what was used."""
+    def skips_modules(self) -> bool:
+        """Whether some steps leave the model or one of its own modules out of the loss, on every rank alike."""
         return False
 
     def ops(self) -> tuple[str, ...]:
@@ -206,6 +206,6 @@ def stages_of(method: Method) -> list[Stage]:
         between_epochs=method.between_epochs,
         take_step=method.take_step,
         optimizers=method.optimizers(),
-        skips_parameters=method.skips_parameters(),
+        skips_modules=method.skips_modules(),
     )
     return [*method.earlier_stages(), main]

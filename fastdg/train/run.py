@@ -84,9 +84,7 @@ class Run:
             self.selection.check_support(model)
             self.method = start(method, model, Context(self.settings, runtime, trained_on))
             self.stages = deque(stages_of(self.method))
-            if self.ranks.world > 1 and leaves_parameters_unused(model, self._first_outputs):
-                for stage in self.stages:
-                    stage.skips_parameters = True
+            self.search_for_unused = self.ranks.world > 1 and leaves_parameters_unused(model, self._first_outputs)
         self.loop: Loop | None = None
         self.position, self.saved_at, self.clock = 0, time.monotonic(), SharedClock(self.ranks)
         self.best_weights = _snapshot(model)
@@ -186,7 +184,7 @@ class Run:
         if self.settings.average_weights and not self.stages:
             swad = self.settings.average_weights == "swad"
             average = SWAD(self.model, self._validation_loss) if swad else TailAverage(self.model)
-        return Loop(stage, self.method, average)
+        return Loop(stage, self.method, average, self.search_for_unused)
 
     def _validation_loss(self) -> float:
         assert self.loop is not None and self.val is not None

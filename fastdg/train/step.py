@@ -42,7 +42,9 @@ class Step:
         optimizers: Mapping[str, torch.optim.Optimizer],
         runtime: Runtime,
         max_grad_norm: float | None,
-        skips_parameters: bool,
+        *,
+        skips_modules: bool,
+        search_for_unused: bool,
     ) -> None:
         self._trained, self._optimizers, self._runtime, self._max_grad_norm = (
             trained,
@@ -56,10 +58,12 @@ class Step:
         self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == torch.float16)
         self.logged: list[Terms] = []  # The loop empties it after each step.
         self._wrapped: nn.Module = trained
-        self._all_must_arrive = runtime.ranks.group is not None and not skips_parameters
-        if runtime.ranks.group is not None:
+        shared = runtime.ranks.group is not None and not search_for_unused
+        # DDP's search waits for the device. Whole modules that every rank skips alike are found without it.
+        self._reduces_by_hand, self._all_must_arrive = shared and skips_modules, shared and not skips_modules
+        if runtime.ranks.group is not None and not self._reduces_by_hand:
             self._wrapped = DistributedDataParallel(
-                trained, process_group=runtime.ranks.group, find_unused_parameters=skips_parameters
+                trained, process_group=runtime.ranks.group, find_unused_parameters=search_for_unused
             )
 
     def update(self, batch: Batch) -> None:
@@ -69,6 +73,8 @@ class Step:
         if self._all_must_arrive and (missing := [p for p in self._all if p.grad is None]):
             # A layer was skipped by chance, as under LayerDrop. The other ranks are waiting for its gradient.
             torch.autograd.backward(missing, [torch.zeros_like(p) for p in missing])
+        if self._reduces_by_hand:
+            self._reduce_used_modules()
         self._step_optimizers(None)
 
     def autocast(self) -> torch.autocast:
@@ -86,9 +92,7 @@ class Step:
         """Of the terms' sum in each of `parameters(optimizer)`, over all ranks. The terms are recorded."""
         parameters, loss = self.parameters(optimizer), self.scaler.scale(self._logged_sum(terms))
         found = list(torch.autograd.grad(loss, parameters, retain_graph=retain_graph, materialize_grads=True))
-        if self._runtime.ranks.group is not None:
-            means = _unflatten_dense_tensors(self._runtime.ranks.mean(_flatten_dense_tensors(found)), found)
-            found = [mean.to(own.dtype) for mean, own in zip(means, found, strict=True)]
+        found = self._over_ranks(found)
         return list(torch._foreach_div(found, self._scale())) if self.scaler.is_enabled() else found
 
     def domain_gradients(self, batch: Batch, optimizer: str | None = None) -> Iterator[list[Tensor]]:
@@ -117,6 +121,22 @@ class Step:
         with single, self.autocast():
             terms: Terms = module(lambda: batch)
         return terms
+
+    def _over_ranks(self, gradients: list[Tensor]) -> list[Tensor]:
+        if self._runtime.ranks.group is None:
+            return gradients
+        means = _unflatten_dense_tensors(self._runtime.ranks.mean(_flatten_dense_tensors(gradients)), gradients)
+        return [mean.to(own.dtype) for mean, own in zip(means, gradients, strict=True)]
+
+    def _reduce_used_modules(self) -> None:
+        modules = [[p] for p in self._trained.parameters(recurse=False)]
+        modules += [[p for p in module.parameters() if p.requires_grad] for module in self._trained.children()]
+        used = [p for module in modules if any(p.grad is not None for p in module) for p in module]
+        for parameter in used:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        gradients = [p.grad for p in used if p.grad is not None]
+        torch._foreach_copy_(gradients, self._over_ranks(gradients))
 
     def _logged_sum(self, terms: Terms) -> Tensor:
         first, *others = terms.values()
