@@ -1,5 +1,7 @@
 """AND-mask (Parascandolo and others, arXiv 2009.00329), with DomainBed's rescaling."""
 
+import math
+
 import torch
 
 from fastdg import setting
@@ -21,8 +23,9 @@ class ANDMask(Method, flag="andmask"):
         for gradients in each:
             sums, count = list(torch._foreach_add(sums, gradients)), count + 1
             torch._foreach_add_(signs, torch._foreach_sign(gradients))
-        masked = []
+        # Signs are counted and not averaged: a GPU divides by a rounded reciprocal, so all of them could be under 1.
+        needed, masked = math.ceil(round(self.agreement * count, 6)), []
         for total, sign in zip(sums, signs, strict=True):
-            mask = sign.div_(count).abs_().ge_(self.agreement)
+            mask = sign.abs_().ge_(needed)
             masked.append(total * mask.div_(count * (1e-10 + mask.mean())))  # The fewer agree, the more each counts.
         step.apply(masked)

@@ -14,7 +14,7 @@ class Fish(Method, flag="fish"):
     balances_domains = True
 
     def take_step(self, step: Step, batch: Batch) -> None:
-        statistics = [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
+        statistics = [b for name, b in self.model.named_buffers() if name.endswith(("running_mean", "running_var"))]
         weights = [tensor.detach() for tensor in (*step.parameters(), *statistics)]
         before = [tensor.clone() for tensor in weights]
         for part in batch.by_domain():

@@ -100,12 +100,12 @@ class Batch:
 
     def whole_mean(self, values: Tensor) -> Tensor:
         """The mean of `values` `[n, ...]` along dimension 0, the same on every rank, for any further use."""
-        return shared_sum(widened(values).sum(0), self.group) / sum(self.counts)
+        return shared_sum(self._of_each_sample(values).sum(0), self.group) / sum(self.counts)
 
     def domain_means(self, values: Tensor) -> Tensor:
         """`[k, ...]`: the mean of `values` `[n, ...]` in each of `present_domains`, the same on every rank."""
         sent = self._sorting_on_device
-        ordered = widened(values).index_select(0, sent["order"])
+        ordered = self._of_each_sample(values).index_select(0, sent["order"])
         sums = torch.segment_reduce(ordered, "sum", lengths=sent["own"], unsafe=True, initial=0)
         return shared_sum(sums, self.group) / sent["whole"].view(-1, *[1] * (values.dim() - 1))
 
@@ -118,11 +118,11 @@ class Batch:
         """A batch, without extras, for each of `present_domains`."""
         rank, (_, sizes, orders) = self.runtime.ranks.rank, self._sorting
         places = [order.split(own) for order, own in zip(orders, sizes.tolist(), strict=True)]
-        indices = [share.indices() for share in self.shares]
+        indices, loaded = [share.indices() for share in self.shares], _loaded(self.shares, rank).indices()
         for parts in zip(*places, strict=True):
             shares = [Draw(some[part]) for some, part in zip(indices, parts, strict=True)]
             own = parts[rank] if len(parts[rank]) else torch.zeros(1, dtype=torch.int64)
-            samples = _loaded(self.shares, rank).indices()[own]
+            samples = loaded[own]
             sent = send_together(_columns(self.data, samples) | {"own": own}, self.runtime.device)
             yield replace(
                 self,
@@ -142,7 +142,13 @@ class Batch:
     def _inputs_of(self, places: Tensor, samples: Tensor) -> Any:
         if self.data.collate is None:
             return map_tensors(lambda x: x.index_select(0, places), self.x)
-        return next(self.runtime.loader.load(self.data, [Pick(samples, seed=self.seed)]))  # Only it can cut a batch.
+        (x,) = self.runtime.loader.load(self.data, [Pick(samples, seed=self.seed)])  # Only it can cut a batch.
+        return x
+
+    def _of_each_sample(self, values: Tensor) -> Tensor:
+        if values.shape[:1] != (self.count,):
+            raise ValueError(f"there must be a value for each of the batch's {self.count} samples, got {values.shape}")
+        return widened(values)
 
     def _averaged(self, total: Tensor) -> Tensor:
         return total * (len(self.counts) / sum(self.counts))
@@ -188,7 +194,7 @@ def load_batches(
             x=x,
             labels=columns.pop("labels"),
             domains=columns.pop("domains"),
-            extras={name.removeprefix("extra "): value for name, value in columns.items()},
+            extras={name.removeprefix("extra "): columns[name] for name in columns},
             companions=next(loaded)[0] if len(picks) > 1 else None,
             step=step,
             progress=(step + 1) / total,

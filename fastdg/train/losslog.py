@@ -19,9 +19,12 @@ class LossLog:
 
     def add(self, parts: list[dict[str, Tensor]]) -> None:
         """One step's terms. One that it computed several times, as for each domain, counts as their mean."""
-        for name in dict.fromkeys(name for terms in parts for name in terms):
-            values = [terms[name] for terms in parts if name in terms]
-            self.pending[name].append(values[0] if len(values) == 1 else torch.stack(values).mean())
+        if len(parts) > 1:
+            names = dict.fromkeys(name for terms in parts for name in terms)
+            parts = [{name: torch.stack([terms[name] for terms in parts if name in terms]).mean() for name in names}]
+        for terms in parts:
+            for name in terms:
+                self.pending[name].append(terms[name])
 
     def read(self, ranks: Ranks) -> None:
         """Average over the ranks and wait for the device."""

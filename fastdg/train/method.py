@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import Field, FrozenInstanceError, dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -14,12 +14,12 @@ from typing_extensions import dataclass_transform
 
 from fastdg._settings import check_settings
 from fastdg.data import DomainDataset
+from fastdg.data.sampling import by_domain, shuffled
 from fastdg.models.classifier import Classifier, Outputs
 from fastdg.objectives import OBJECTIVES
 from fastdg.train.batches import Batch, Draw, load_batches
 from fastdg.train.evaluation import first_output, infer
 from fastdg.train.runtime import Runtime
-from fastdg.train.sampling import by_domain, shuffled
 from fastdg.train.settings import Settings
 from fastdg.train.step import Step, Terms
 
@@ -39,7 +39,7 @@ class Stage:
     batch_size: int  # for each rank
     between_epochs: Callable[[int], dict[str, float]] = lambda done: {}
     take_step: Callable[[Step, Batch], None] = Step.update
-    optimizers: Mapping[str, Sequence[nn.Parameter]] | None = None
+    optimizers: Mapping[str, Iterable[nn.Parameter]] | None = None
     skips_modules: bool = False
 
 
@@ -126,7 +126,7 @@ class Method:
     def take_step(self, step: Step, batch: Batch) -> None:
         step.update(batch)
 
-    def optimizers(self) -> Mapping[str, Sequence[nn.Parameter]] | None:
+    def optimizers(self) -> Mapping[str, Iterable[nn.Parameter]] | None:
         """The parameters of each named optimiser, if one for them all will not do."""
         return None
 
@@ -179,6 +179,10 @@ def start(method: M, model: Classifier, context: Context) -> M:
     return working
 
 
+def _are_named_scalars(terms: object) -> bool:
+    return isinstance(terms, dict) and bool(terms) and all(torch.is_tensor(t) and not t.ndim for t in terms.values())
+
+
 def stages_of(method: Method) -> list[Stage]:
     """Of a method that has been started."""
     settings, model = method.context.settings, method.model
@@ -189,6 +193,8 @@ def stages_of(method: Method) -> list[Stage]:
             batch = batch.without_stand_in()
             outputs = outputs._replace(features=outputs.features[:0], logits=outputs.logits[:0])
         terms = method.losses(batch, outputs)
+        if batch.step == 0 and not _are_named_scalars(terms):
+            raise TypeError(f"{type(method).__name__}.losses must return a dictionary of scalar tensors, by name")
         if clash := terms.keys() & outputs.losses.keys():
             raise ValueError(f"the model and the method both have a loss term named {min(clash)!r}")
         if model.task_weight != 1:

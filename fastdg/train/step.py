@@ -1,10 +1,10 @@
 """`Step`: gradients and updates, with precision, clipping, optimisers and ranks taken care of."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -15,6 +15,7 @@ from fastdg.train.batches import Batch
 from fastdg.train.runtime import Runtime
 
 Terms = dict[str, Tensor]  # named parts of a loss, already weighted
+NOTHING = nullcontext()
 
 
 class Trained(nn.Module):
@@ -22,12 +23,12 @@ class Trained(nn.Module):
 
     def __init__(self, modules: Mapping[str, nn.Module | nn.Parameter], losses: Callable[[Batch], Terms]) -> None:
         super().__init__()
-        self._losses = losses
+        self.batch_losses = losses
         for name, part in modules.items():
             setattr(self, name, part)
 
     def forward(self, batch: Callable[[], Batch]) -> Terms:
-        return self._losses(batch())  # DDP would search and copy a bare batch.
+        return self.batch_losses(batch())  # DDP would search and copy a bare batch.
 
 
 class Step:
@@ -46,18 +47,18 @@ class Step:
         skips_modules: bool,
         search_for_unused: bool,
     ) -> None:
-        self._trained, self._optimizers, self._runtime, self._max_grad_norm = (
-            trained,
-            optimizers,
-            runtime,
-            max_grad_norm,
-        )
+        self._trained, self._optimizers = trained, optimizers
+        self._runtime, self._max_grad_norm = runtime, max_grad_norm
         self._parameters = {k: [p for g in v.param_groups for p in g["params"]] for k, v in optimizers.items()}
         self._all = [p for p in trained.parameters() if p.requires_grad]
+        self._optimized = [p for parameters in self._parameters.values() for p in parameters]
+        if len(set(self._optimized)) < len(self._optimized):
+            raise ValueError("a parameter is in more than one optimiser")
         self._norms = [module for module in trained.modules() if isinstance(module, _BatchNorm)]
-        self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == torch.float16)
+        self._scales = runtime.precision == torch.float16
+        self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=self._scales)
         self.logged: list[Terms] = []  # The loop empties it after each step.
-        self._wrapped: nn.Module = trained
+        self._wrapped: nn.Module | None = None
         shared = runtime.ranks.group is not None and not search_for_unused
         # DDP's search waits for the device. Whole modules that every rank skips alike are found without it.
         self._reduces_by_hand, self._all_must_arrive = shared and skips_modules, shared and not skips_modules
@@ -68,8 +69,8 @@ class Step:
 
     def update(self, batch: Batch) -> None:
         """The usual step: one update down the sum of the method's loss terms."""
-        loss = self._logged_sum(self._losses(self._wrapped, batch))
-        torch.autograd.backward(self.scaler.scale(loss))
+        loss = self._logged_sum(self._losses(batch, self._wrapped))
+        torch.autograd.backward(self.scaler.scale(loss) if self._scales else loss)
         if self._all_must_arrive and (missing := [p for p in self._all if p.grad is None]):
             # A layer was skipped by chance, as under LayerDrop. The other ranks are waiting for its gradient.
             torch.autograd.backward(missing, [torch.zeros_like(p) for p in missing])
@@ -83,17 +84,17 @@ class Step:
 
     def losses(self, batch: Batch) -> Terms:
         """The method's loss terms for any batch, such as one domain's."""
-        return self._losses(self._trained, batch)
+        return self._losses(batch, None)
 
     def parameters(self, optimizer: str | None = None) -> list[nn.Parameter]:
-        return list(self._all if optimizer is None else self._parameters[optimizer])
+        return list(self._optimized if optimizer is None else self._parameters[optimizer])
 
     def gradients(self, terms: Terms, optimizer: str | None = None, *, retain_graph: bool = False) -> list[Tensor]:
         """Of the terms' sum in each of `parameters(optimizer)`, over all ranks. The terms are recorded."""
         parameters, loss = self.parameters(optimizer), self.scaler.scale(self._logged_sum(terms))
         found = list(torch.autograd.grad(loss, parameters, retain_graph=retain_graph, materialize_grads=True))
         found = self._over_ranks(found)
-        return list(torch._foreach_div(found, self._scale())) if self.scaler.is_enabled() else found
+        return list(torch._foreach_div(found, self._scale())) if self._scales else found
 
     def domain_gradients(self, batch: Batch, optimizer: str | None = None) -> Iterator[list[Tensor]]:
         """Each domain's gradients in turn. Each has its own forward pass, so together they cost one backward pass."""
@@ -102,7 +103,7 @@ class Step:
 
     def apply(self, gradients: Sequence[Tensor], optimizer: str | None = None) -> None:
         """One update with these gradients, which must be the same on every rank."""
-        if self.scaler.is_enabled():
+        if self._scales:
             gradients = torch._foreach_mul(list(gradients), self._scale())
         for parameter, gradient in zip(self.parameters(optimizer), gradients, strict=True):
             parameter.grad = torch.empty_like(parameter).copy_(gradient)  # A fused optimiser needs their strides equal.
@@ -113,14 +114,22 @@ class Step:
         for one in self._named(optimizer):
             one.state.clear()
 
-    def _losses(self, module: nn.Module, batch: Batch) -> Terms:
-        single: Any = nullcontext()
-        if len(batch.labels) == 1:  # It has no batch statistics, unless other ranks add theirs.
-            alone = self._runtime.ranks.group is None
-            single = mode(*(n for n in self._norms if alone or not isinstance(n, nn.SyncBatchNorm)), training=False)
-        with single, self.autocast():
-            terms: Terms = module(lambda: batch)
+    def _losses(self, batch: Batch, wrapped: nn.Module | None) -> Terms:
+        # Even a context that changes nothing is a noticeable part of a small model's step.
+        casts = self._runtime.precision != torch.float32 or torch.is_autocast_enabled(batch.domains.device.type)
+        single = self._norms and min(batch.counts) <= 1
+        with self._on_running_statistics(batch) if single else NOTHING, self.autocast() if casts else NOTHING:
+            terms: Terms = self._trained.batch_losses(batch) if wrapped is None else wrapped(lambda: batch)
         return terms
+
+    def _on_running_statistics(self, batch: Batch) -> AbstractContextManager[None]:
+        """One sample has no batch statistics, unless other ranks add theirs."""
+        group = self._runtime.ranks.group
+        norms = [norm for norm in self._norms if group is None or not isinstance(norm, nn.SyncBatchNorm)]
+        if group is not None:  # A checkpoint copies the first rank's too, and must not change what follows.
+            for statistics in (buffer for norm in norms for buffer in norm.buffers()):
+                dist.broadcast(statistics.data, group=group, group_src=0)
+        return mode(*norms, training=False) if len(batch.labels) == 1 else NOTHING
 
     def _over_ranks(self, gradients: list[Tensor]) -> list[Tensor]:
         if self._runtime.ranks.group is None:
@@ -151,8 +160,14 @@ class Step:
                 self.scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(self.parameters(name), self._max_grad_norm)
         for optimizer in optimizers:
-            self.scaler.step(optimizer)
-            optimizer.zero_grad()
+            if self._scales:
+                self.scaler.step(optimizer)
+            else:
+                optimizer.step()
+            if type(optimizer).zero_grad is not torch.optim.Optimizer.zero_grad:  # The usual one is slow.
+                optimizer.zero_grad()
+        for parameter in self._all:
+            parameter.grad = None
         self.scaler.update()
 
     def _named(self, name: str | None) -> list[torch.optim.Optimizer]:

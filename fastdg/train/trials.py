@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 from fastdg import _backends
-from fastdg._cases import CASES, GRADIENT_TOLERANCE, VALUE_TOLERANCE, WIDTHS, judge, with_dtype
+from fastdg._cases import CASES, GRADIENT_TOLERANCE, TRIED_AT_EVERY_WIDTH, VALUE_TOLERANCE, WIDTHS, judge, with_dtype
 from fastdg.train.ranks import Ranks
 
 PASSED = "passed"
@@ -49,8 +49,7 @@ def _trial(op: str, backend: str, device: torch.device, dtype: torch.dtype, widt
     dtype = torch.float32 if op in IN_FLOAT32 else dtype
     exact = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
     tolerances = (VALUE_TOLERANCE, GRADIENT_TOLERANCE) if exact else ROUNDED_TOLERANCES
-    # CORAL's form follows from the batch's size as well, so both are tried. A gather does not depend on the features.
-    widths = WIDTHS if op in ("coral", "mix_gather") else (max(width, 2),)
+    widths = WIDTHS if op in TRIED_AT_EVERY_WIDTH else (max(width, 2),)
     try:
         with torch.enable_grad():
             for some in widths:

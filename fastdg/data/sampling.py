@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastdg.data import DomainDataset
+from fastdg.data.dataset import DomainDataset
 
 FEWEST_PER_DOMAIN = 8  # Where all domains would get fewer samples than this, each batch takes only some domains.
 
