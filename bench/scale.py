@@ -16,8 +16,8 @@ from torch import nn
 
 import fastdg
 from bench import machine, report, results
+from fastdg.methods.matchdg import method as matchdg
 from fastdg.train import loop
-from fastdg.methods import matchdg
 
 SAMPLES, CLASSES, DOMAINS, WIDTH = 600_000, 345, 5, 512
 
@@ -63,7 +63,7 @@ def measure(folder: Path) -> dict[str, Any]:
     torch.manual_seed(0)
     model = fastdg.Classifier(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, CLASSES))
     with (
-        timed(loop, "embed", lambda *_: "embedding"),
+        timed(matchdg, "embed", lambda *_: "embedding"),
         timed(matchdg, "match_nearest", lambda *_: "search"),
         timed(loop.Loop, "next_epoch", lambda self, _: self.stage.name),
     ):

@@ -8,7 +8,22 @@ from itertools import pairwise
 import pytest
 import torch
 
+from fastdg.train.batches import load_batches
 from fastdg.train.loop import Loop
+from fastdg.train.method import Context, stages_of, start
+from fastdg.train.runtime import Runtime
+from fastdg.train.settings import Settings
+
+
+def started(method, model, data, **settings):
+    """The copy of the method that a run would work on, and the stage that trains the model."""
+    working = start(method, model, Context(Settings(**settings), Runtime.of(model), data))
+    return working, stages_of(working)[-1]
+
+
+def batch_of(data, draw, step=0, steps=1, runtime=None):
+    (batch,) = load_batches(data, [draw], range(step, step + 1), steps, runtime or Runtime.of(torch.nn.Identity()))
+    return batch
 
 
 @contextmanager

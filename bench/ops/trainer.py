@@ -1,4 +1,4 @@
-"""The trainer's own cost: a MatchDG step beside plain cross-entropy, and a match update beside its embedding pass.
+"""The trainer's own cost: a step beside plain cross-entropy, and a match update beside its embedding pass.
 
 Our side is the real loop, with its drawing, loading and logging. The learning rate is 0, so both sides keep the same
 weights and their answers can be compared.
@@ -15,14 +15,24 @@ from torch import Tensor, nn
 import fastdg
 from bench.rows import Problem, Row, peer
 from fastdg.train.batches import load_batches
-from fastdg.train.inference import BATCH_SIZE
+from fastdg.train.evaluation import BATCH_SIZE
 from fastdg.train.loop import Loop
+from fastdg.train.method import Context, stages_of, start
 from fastdg.train.runtime import Runtime
-from fastdg.train.settings import Settings, adamw
+from fastdg.train.settings import Settings
 
 DOMAINS, CLASSES = 3, 7
 GOAL = {"plain cross-entropy": 0.953}
 UPDATE_GOAL = {"its embedding pass": 0.9}
+
+
+def _adamw(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(parameters, lr=0.0, fused=True)
+
+
+def _loop(method: fastdg.Method, stage: int, model: fastdg.Classifier, data: fastdg.DomainDataset, device: str) -> Loop:
+    working = start(method, model, Context(Settings(optimizer=_adamw), Runtime.choose(model, device, "auto"), data))
+    return Loop(stages_of(working)[stage], working)
 
 
 def _set_up(name: str, rows: int, size: int, device: str, phase: int, **method: Any) -> tuple[Loop, nn.Module, str]:
@@ -32,17 +42,17 @@ def _set_up(name: str, rows: int, size: int, device: str, phase: int, **method: 
     index = torch.arange(rows * DOMAINS)
     x = torch.randn(len(index), 3, size, size, device=device)
     data = fastdg.DomainDataset(x, index // DOMAINS % CLASSES, index % DOMAINS)
-    stage = fastdg.MatchDG(**method).stages(model, data, 1)[phase - 1]
-    runtime = Runtime.choose(model, device, "auto")
-    about = f"{name}, {size} px, {str(runtime.precision).removeprefix('torch.')}"
-    return Loop(stage, Settings(optimizer=partial(adamw, lr=0.0)), runtime), copy.deepcopy(model), about
+    loop = _loop(fastdg.MatchDG(**method), phase - 1, model, data, device)
+    about = f"{name}, {size} px, {str(loop.runtime.precision).removeprefix('torch.')}"
+    return loop, copy.deepcopy(model), about
 
 
 def step(name: str, rows: int, size: int, phase: int, device: str, tiny: bool) -> Problem:
     name, rows, size = ("test_resnet", 4, 32) if tiny else (name, rows, size)
     loop, model, about = _set_up(name, rows, size, device, phase)
-    data, optimizer = loop.stage.data, adamw(list(model.parameters()), lr=0.0)
+    data, optimizer = loop.method.data, _adamw(list(model.parameters()))
     (draw,) = loop.stage.draws(rows, torch.Generator().manual_seed(0))
+    assert isinstance(draw, fastdg.Draw)
     x, labels = data.x[draw.indices()], data.labels[draw.indices()].to(device)
 
     def ours() -> Tensor:
@@ -64,14 +74,45 @@ def step(name: str, rows: int, size: int, phase: int, device: str, tiny: bool) -
     return Problem(f"phase {phase}, {len(x)} images, {about}", ours, {"plain cross-entropy": plain}, same)
 
 
+def bare_steps(steps: int, device: str, tiny: bool) -> Problem:
+    """On a network so small that the loop's own work is most of a step."""
+    steps, size = 2 if tiny else steps, 64
+    model = fastdg.Classifier(nn.Sequential(nn.Linear(32, 32), nn.ReLU()), nn.Linear(32, CLASSES)).to(device)
+    index = torch.arange(steps * size)
+    data = fastdg.DomainDataset(torch.randn(len(index), 32, device=device), index % CLASSES, index % DOMAINS)
+    loop, other = _loop(fastdg.ERM(), 0, model, data, device), copy.deepcopy(model)
+    optimizer, labels = _adamw(list(other.parameters())), data.labels.to(device)
+
+    def ours() -> Tensor:
+        loop.log.pending.clear()
+        draws = loop.stage.draws(size, torch.Generator().manual_seed(0))
+        for batch in load_batches(data, draws, range(steps), steps, loop.runtime):
+            loop.step_on(batch)
+        return torch.stack(loop.log.pending["loss"]).mean()
+
+    def plain() -> Tensor:
+        losses = []
+        for samples in torch.randperm(len(data), device=device).split(size):
+            with loop.runtime.autocast():
+                loss = F.cross_entropy(other(data.x[samples]), labels[samples])
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.detach())
+        return torch.stack(losses).mean()
+
+    same = partial(torch.testing.assert_close, rtol=1e-2, atol=0)
+    return Problem(f"{steps} steps of {size} samples, an MLP of width 32", ours, {"plain cross-entropy": plain}, same)
+
+
 def update(name: str, rows: int, size: int, device: str, tiny: bool) -> Problem:
     name, rows, size = ("test_resnet", 14, 32) if tiny else (name, rows, size)
     loop, model, about = _set_up(name, rows, size, device, phase=1, contrastive_epochs=0)
-    data, featurizer = loop.stage.data, model.get_submodule("featurizer").eval()
+    data, featurizer = loop.method.data, model.get_submodule("featurizer").eval()
 
     def ours() -> Tensor:
         loop.begin()
-        return loop.stage.state["table"]
+        return loop.method.state["table"]
 
     def embedding() -> Tensor:
         with torch.no_grad(), loop.runtime.autocast():
@@ -88,6 +129,7 @@ ROWS = [
         Row("MatchDG step", "cpu", f"phase-{p}", partial(step, "resnet18", 8, 112, p), GOAL, min_rounds=51)
         for p in (1, 2)
     ),
+    Row("ERM step", "cpu", "mlp", partial(bare_steps, 50), {"plain cross-entropy": None}),
     Row("match update", "cpu", "resnet18", partial(update, "resnet18", 128, 64), UPDATE_GOAL, min_rounds=31),
     Row("MatchDG step", "cuda", "phase-1", partial(step, "resnet50", 32, 224, 1), {"plain cross-entropy": 0.971}),
     Row("match update", "cuda", "resnet50", partial(update, "resnet50", 1024, 224), UPDATE_GOAL),

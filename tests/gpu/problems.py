@@ -1,27 +1,12 @@
-"""Small training problems for every registered method, and small arguments for every registered op."""
-
-from dataclasses import fields
+"""A small training problem, and small arguments for every registered op."""
 
 import torch
 from torch import nn
+from toys import SAMPLES, batch_size_for
 
 import fastdg
 from fastdg._cases import WIDTHS
-from fastdg.methods import METHODS
 
-SAMPLES = 36
-
-
-def _briefly(kind):
-    """The method with one epoch in each of its stages."""
-    return kind(**{field.name: 1 for field in fields(kind) if field.name.endswith("_epochs")})
-
-
-EVERY_METHOD = {name: _briefly(kind) for name, kind in METHODS.items()} | {
-    "matchdg by logits": fastdg.MatchDG(matching="random", penalty_on="logits", metric="cosine", penalty=0.1),
-    "alternating dann": fastdg.DANN(alternate=True),
-    "manifold mixup": fastdg.MixupMethod(layer="0"),
-}
 # A search's table has a shape that depends on the labels, so it must wait. No other op may.
 SEARCH_WAITS = {"match_nearest": 30, "match_balanced": 30}
 
@@ -36,14 +21,14 @@ def problem(wrap=lambda x: x, dropout=0.0):
     torch.manual_seed(0)
     index = torch.arange(SAMPLES)
     x = 4 * torch.eye(8)[index % 3] + torch.randn(SAMPLES, 8)
-    featurizer = Net(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(dropout))
+    # Before batch norm a bias has no gradient but rounding error, whose sign would differ between devices.
+    featurizer = Net(nn.Linear(8, 16, bias=False), nn.BatchNorm1d(16), nn.Dropout(dropout))
     return fastdg.Classifier(featurizer, nn.Linear(16, 3)), fastdg.DomainDataset(wrap(x), index % 3, index // 12)
 
 
 def three_steps(method, ranks=1):
-    """The options of `fit` for one epoch of three steps. MatchDG counts its batch in rows of three samples."""
-    samples = SAMPLES // 3 // ranks
-    return {"epochs": 1, "val": 0, "batch_size": samples // 3 if isinstance(method, fastdg.MatchDG) else samples}
+    """The options of `fit` for one epoch of three steps."""
+    return {"epochs": 1, "val": 0, "batch_size": batch_size_for(method, SAMPLES // 3 // ranks)}
 
 
 def quick_width(name):

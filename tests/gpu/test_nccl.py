@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from helpers import assert_near
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
+from toys import REGISTERED
 
 import fastdg
-from fastdg.train import run
+from fastdg.train.loop import Loop
 from fastdg.train.ranks import Ranks
 
 # Each takes features [B, K, D], labels, domains and a mask. CORAL exchanges rows when wide, and moments when narrow.
@@ -67,21 +67,22 @@ def test_a_table_with_a_group_is_the_table_without(match, on_host, group, device
     assert torch.equal(match(*inputs, group=group, device=device), match(*inputs, device=device))
 
 
-@pytest.mark.parametrize("name", run.METHODS)
-def test_training_under_ddp_is_training_alone(name, group, device, monkeypatch, tmp_path):
+@pytest.mark.parametrize("name", REGISTERED)
+def test_training_in_a_group_is_training_alone(name, group, device, monkeypatch, tmp_path):
     def train(folder):
         torch.manual_seed(0)
         index = torch.arange(60)
         data = fastdg.DomainDataset(3 * torch.eye(8)[index % 3] + torch.randn(60, 8), index % 3, index // 20)
         model = fastdg.Classifier(nn.Sequential(nn.Linear(8, 16), nn.Tanh()), nn.Linear(16, 3))
-        method = fastdg.MatchDG(contrastive_epochs=1) if name == "matchdg" else run.METHODS[name]()
+        method = REGISTERED[name]
         options = {"optimizer": partial(torch.optim.SGD, lr=0.05), "device": device, "precision": "float32"}
         fastdg.fit(model, data, method, 2, batch_size=18, out=tmp_path / folder, **options)
         return torch.cat([weights.detach().flatten() for weights in model.parameters()])
 
-    alone, steps, forward = train("alone"), [], DistributedDataParallel.forward
+    alone, groups = train("alone"), set()
     # The trainer leaves a group of one unused, so it is handed over here.
     monkeypatch.setattr(Ranks, "join", staticmethod(lambda device: Ranks.of(group)))
-    monkeypatch.setattr(DistributedDataParallel, "forward", lambda *a, **k: steps.append(1) or forward(*a, **k))
+    step_on = Loop.step_on
+    monkeypatch.setattr(Loop, "step_on", lambda loop, batch: groups.add(batch.group.group) or step_on(loop, batch))
     assert_near(train("shared"), alone, 1e-3)
-    assert steps
+    assert groups == {group}

@@ -6,8 +6,9 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from gpu.problems import EVERY_METHOD, problem, three_steps
+from gpu.problems import problem, three_steps
 from steps import around_steps, waits_by_step
+from toys import EVERY_METHOD, figures
 
 import fastdg
 from fastdg.cli import main
@@ -24,7 +25,7 @@ def trained(method, device, wrap=lambda x: x, **options):
     assert model.head.weight.device.type == device
     moves = {name: weight.cpu() - before[name] for name, weight in model.state_dict().items()}
     assert moves["head.weight"].norm() > 0.01
-    return [{key: value for key, value in record.items() if key != "stage"} for record in history], moves
+    return [figures(record) for record in history], moves
 
 
 @every_method
@@ -53,6 +54,12 @@ def assert_no_step_waits(method, wrap=lambda x: x, **options):
 @every_method
 def test_no_step_waits_for_the_gpu(method, tmp_path):
     assert_no_step_waits(method, out=tmp_path)
+
+
+@every_method
+def test_no_step_waits_for_the_gradient_scaler(method, monkeypatch):
+    monkeypatch.setenv("FASTDG_BACKEND", "torch")  # The test above has the kernels.
+    assert_no_step_waits(method, precision="float16", schedule="cosine")
 
 
 @pytest.mark.parametrize("precision", ["float32", "float16"])

@@ -8,9 +8,9 @@ import sys
 import pytest
 import torch
 from gpu import two_ranks
-from gpu.problems import EVERY_METHOD
 from helpers import child_environment
 from standins import pretend_cuda
+from toys import EVERY_METHOD
 
 from fastdg._cases import CASES
 
@@ -40,10 +40,7 @@ def test_the_ranks_of_a_method_agree(name, ranks):
 
 
 @pytest.mark.parametrize("name", EVERY_METHOD)
-def test_no_step_waits(name, ranks, request):
-    if name == "alternating dann":
-        reason = "each step leaves parameters out, and DDP waits to learn whether another rank used them"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_no_step_waits(name, ranks):
     first, second = (rank["methods"][name] for rank in ranks)
     assert first["waits"] and first["waits"] == second["waits"] == {stage: [[], []] for stage in first["waits"]}
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from gpu.problems import EVERY_METHOD, problem, quick_width, three_steps
+from gpu.problems import problem, quick_width, three_steps
 from steps import recorded_waits, waits_by_step
+from toys import EVERY_METHOD
 
 import fastdg
 from fastdg._cases import CASES, judge

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from steps import around_steps
+from ranks import training
 from torch import nn
 from torch.distributed._functional_collectives import all_gather_tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
@@ -17,7 +17,6 @@ import fastdg
 from fastdg import _backends
 from fastdg._ranks import SizedGroup
 from fastdg.matching import nearest
-from fastdg.train import run
 
 CPU = torch.device("cpu")
 CASES = {}
@@ -76,51 +75,17 @@ def table_case(match, cut, options, group, folder):
     return match(*own(cut, group, features, labels, domains), group=group, **(options if group else {}))
 
 
-def problem(dropout=0.0):
+def problem():
     torch.manual_seed(0)
     objects = torch.arange(123) % 41
     x = 2 * torch.eye(8)[objects % 3] + torch.randn(41, 8)[objects] + 0.3 * torch.randn(123, 8)
-    model = fastdg.Classifier(nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Dropout(dropout)), nn.Linear(16, 3))
+    model = fastdg.Classifier(nn.Sequential(nn.Linear(8, 16), nn.Tanh()), nn.Linear(16, 3))
     return model, fastdg.DomainDataset(x, objects % 3, torch.arange(123) // 41, objects)
-
-
-def fit_case(method, group, folder):
-    """111 samples and 37 rows in batches of 22 and of 4 leave a last batch of one, so one rank has nothing."""
-    model, data = problem()
-    if group is not None and group.rank():
-        nn.init.normal_(model.head.weight)
-    size = (4 if isinstance(method, fastdg.MatchDG) else 22) // (1 if group is None else 2)
-    history = fastdg.fit(
-        model, data, method, 2, batch_size=size, optimizer=partial(torch.optim.SGD, lr=0.05), device="cpu"
-    )
-    return [{k: v for k, v in record.items() if k != "stage"} for record in history], model.state_dict()
 
 
 def evaluate_case(count, group, folder):
     model, data = problem()
     return fastdg.evaluate(model, data.subset(torch.arange(count)), measures=True, group=group)
-
-
-def resume_case(group, folder):
-    """Whether a run with dropout and batch norm, stopped within an epoch, ends with the same bits."""
-
-    def train(name):
-        model, data = problem(dropout=0.3)
-        model.featurizer.append(nn.BatchNorm1d(16))
-        options = {"batch_size": 3, "device": "cpu", "resume": True, "checkpoint_minutes": 0}
-        fastdg.fit(model, data, fastdg.MatchDG(contrastive_epochs=1), 2, out=folder / name, **options)
-        return model.state_dict()
-
-    def stop(take_step, stage, step):
-        if stage == "classifier" and step == 9:
-            raise KeyboardInterrupt
-        take_step()
-
-    whole = train("whole")
-    with pytest.MonkeyPatch.context() as patch, around_steps(stop), pytest.raises(KeyboardInterrupt):
-        patch.setattr(run.SharedClock, "FIRST_QUESTION", 2)
-        train("cut")
-    return [torch.equal(value, whole[name]) for name, value in train("cut").items()]
 
 
 def nan_case(group, folder):
@@ -159,18 +124,9 @@ for cut in (0, 61):
         CASES[f"nearest-{backend}-cut at {cut}"] = partial(table_case, fastdg.match_nearest, cut, {"backend": backend})
     CASES[f"nearest in pieces-cut at {cut}"] = partial(table_case, fastdg.match_nearest, cut, {"memory_gib": 1e-6})
     CASES[f"balanced-cut at {cut}"] = partial(table_case, fastdg.match_balanced, cut, {})
-for name, method in {
-    **{name: kind() for name, kind in run.METHODS.items() if name != "matchdg"},
-    "matchdg": fastdg.MatchDG(contrastive_epochs=2, match_every=1),
-    "balanced": fastdg.MatchDG(contrastive_epochs=0, matching="balanced"),
-    "alternating dann": fastdg.DANN(alternate=True),
-    "manifold mixup": fastdg.MixupMethod(layer="0"),
-}.items():
-    CASES[f"fit-{name}"] = partial(fit_case, method)
-CASES |= {
+CASES |= training.LIKE_ONE_PROCESS | {
     "evaluate": partial(evaluate_case, 123),
     "evaluate one": partial(evaluate_case, 1),
-    "resume": resume_case,
     "nan": nan_case,
     "wrapped": wrapped_case,
 }
@@ -180,5 +136,6 @@ if not _backends.why_not("faiss", CPU):
 if __name__ == "__main__":
     rank, folder = int(sys.argv[1]), Path(sys.argv[2])
     dist.init_process_group("gloo", init_method=f"file://{folder / 'store'}", rank=rank, world_size=2)
-    torch.save({name: case(dist.group.WORLD, folder) for name, case in CASES.items()}, folder / f"{rank}.pt")
+    found = {name: case(dist.group.WORLD, folder / name) for name, case in (CASES | training.OTHERS).items()}
+    torch.save(found, folder / f"{rank}.pt")
     dist.destroy_process_group()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import child_environment
-from ranks import cases
+from ranks import cases, training
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 ENVIRONMENT = child_environment(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
@@ -32,7 +32,20 @@ def test_each_of_two_ranks_gets_what_one_process_does(shared, name, tmp_path):
     for results in shared:
         torch.testing.assert_close(results[name], alone, rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(shared[0][name], shared[1][name], rtol=1e-6, atol=0)
-    assert name not in ("resume", "approximate") or all(alone)
+    assert name != "approximate" or all(alone)
+
+
+@pytest.mark.parametrize("name", training.RESUMED)
+def test_a_run_resumes_to_the_same_bits_on_both_ranks(shared, name):
+    for results in shared:
+        for run in results[name]:
+            torch.testing.assert_close(run, shared[0][name][0], rtol=0, atol=0)
+
+
+def test_ddp_searches_for_unused_parameters_only_if_the_model_has_one(shared):
+    for results in shared:
+        assert [name for name, searches in results["searches"].items() if any(searches)] == ["spare parameter"]
+        assert results["searches"]["erm"] == [False]
 
 
 def torchrun(folder, *flags):

@@ -3,15 +3,14 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from steps import batch_of, started
 
 from fastdg import CORAL, DANN, DomainDataset, evaluate, fit, reference
-from fastdg.train.batches import load_batches
-from fastdg.train.runtime import Runtime
 
 
 def batches(stage, data, size=32):
     draws = stage.draws(size, torch.Generator().manual_seed(0))
-    return list(load_batches(data, draws, range(len(draws)), len(draws), Runtime.of(torch.nn.Identity())))
+    return [batch_of(data, draw, step, len(draws)) for step, draw in enumerate(draws)]
 
 
 @pytest.mark.parametrize("method", [CORAL(), DANN(), DANN(alternate=True)], ids=repr)
@@ -31,29 +30,31 @@ def test_one_domain_is_refused(data, make_model, method):
 def test_coral_batches_have_two_distinct_samples_of_several_domains(make_model, size):
     domains = torch.repeat_interleave(torch.tensor([1, 2, 3, 50, 50, 200]))
     data = DomainDataset(torch.zeros(len(domains), 8), 0 * domains, domains)
-    (stage,) = CORAL().stages(make_model(), data, 1)
-    draws = [draw.samples for draw in stage.draws(size, torch.Generator().manual_seed(0))]
+    _, stage = started(CORAL(), make_model(), data)
+    draws = stage.draws(size, torch.Generator().manual_seed(0))
     assert all((domains[draw].bincount() >= 2).sum() >= 2 and len(draw.unique()) == len(draw) for draw in draws)
     assert len(draws) == math.ceil(len(data) / size) and (torch.cat(draws) == 0).sum() == 1
 
 
 def test_coral_term(data, make_model):
     model = make_model().eval()
-    (stage,) = CORAL(penalty=3, convention="paper").stages(model, data, 1)
+    _, stage = started(CORAL(penalty=3, convention="paper"), model, data)
     batch = batches(stage, data)[0]
-    torch.testing.assert_close(stage(batch)["coral"], 3 * reference.coral(model.featurizer(batch.x), batch.domains))
+    torch.testing.assert_close(
+        stage.losses(batch)["coral"], 3 * reference.coral(model.featurizer(batch.x), batch.domains)
+    )
 
 
 @pytest.mark.parametrize("alternate", [False, True])
 def test_dann_sides_pull_against_each_other_on_a_ramp(data, make_model, alternate):
     model = make_model().eval()
-    (stage,) = DANN(penalty=0.5, alternate=alternate).stages(model, data, 1)
-    sides = model.featurizer[0].weight, stage.discriminator[-1].weight
+    method, stage = started(DANN(penalty=0.5, alternate=alternate), model, data)
+    sides = model.featurizer[0].weight, method.discriminator[-1].weight
     for batch in batches(stage, data):
         plain = torch.autograd.grad(
-            F.cross_entropy(stage.discriminator(model.featurizer(batch.x)), batch.domains), sides
+            F.cross_entropy(method.discriminator(model.featurizer(batch.x)), batch.domains), sides
         )
-        terms = stage(batch)
+        terms = stage.losses(batch)
         got = torch.autograd.grad(terms.get("domain", terms.get("confusion")), sides, allow_unused=True)
         want = [-0.5 * (2 / (1 + math.exp(-10 * batch.progress)) - 1) * plain[0], plain[1]]
         if alternate:

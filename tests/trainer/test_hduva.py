@@ -1,12 +1,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from steps import batch_of, started
 from torch import nn
 
 import fastdg
-from fastdg.train.batches import Draw, load_batches
 from fastdg.methods import METHODS
-from fastdg.train.runtime import Runtime
 
 
 def hduva(shape=(8,), **options):
@@ -37,11 +36,11 @@ def test_every_part_gets_a_gradient_and_the_features_are_z_ys_mean(shape):
 
 def test_betas_warm_up_and_gamma_y_weighs_the_cross_entropy(data):
     def terms(step, **options):
-        (stage,) = fastdg.ERM().stages(model := hduva(**options), data, 1)
-        (batch,) = load_batches(data, [Draw(torch.arange(9))], range(step, step + 1), 4, Runtime.of(model))
+        _, stage = started(fastdg.ERM(), model := hduva(**options), data)
+        batch = batch_of(data, torch.arange(9), step, steps=4)
         logits = []
         model.head.register_forward_hook(lambda *call: logits.append(call[-1]))
-        return stage(batch), F.cross_entropy(logits[0], batch.labels)
+        return stage.losses(batch), F.cross_entropy(logits[0], batch.labels)
 
     (early, cross_entropy), (late, _) = terms(0, gamma_y=7.0), terms(3, beta_d=3.0)
     torch.testing.assert_close(early["cross_entropy"], 7 * cross_entropy)

@@ -1,27 +1,26 @@
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from steps import batch_of, started
 from torch import nn
 
 from fastdg import Classifier, DomainDataset, MatchDG, fit, match_nearest
-from fastdg.train import embedding
-from fastdg.train.batches import Draw, load_batches
-from fastdg.methods import matchdg
-from fastdg.train.overlap import match_measures
-from fastdg.train.runtime import Runtime
-
-CPU = Runtime.of(torch.nn.Identity())
+from fastdg.methods.matchdg import embedding
+from fastdg.methods.matchdg import method as matchdg
+from fastdg.methods.matchdg.overlap import match_measures
+from fastdg.methods.matchdg.rows import MatchedDraw, by_row
 
 
 def test_absent_samples_are_not_loaded_and_rows_line_up():
     data = DomainDataset(torch.arange(9.0)[:, None], [0] * 9, [0] * 9)
-    draw = Draw(torch.tensor([7]), torch.tensor([[-1, 2, 3], [4, -1, 5]]))
-    (batch,) = load_batches(data, [draw], range(1), 1, CPU)
+    draw = MatchedDraw(torch.tensor([7]), torch.tensor([[-1, 2, 3], [4, -1, 5]]), torch.tensor([0, 0]))
+    batch = batch_of(data, draw)
     assert batch.x.flatten().tolist() == [7, 2, 3, 4, 5]
-    assert batch.by_row(batch.x)[..., 0].tolist() == [[2, 2, 3], [4, 4, 5]]
-    assert batch.mask.tolist() == [[False, True, True], [True, False, True]]
+    assert by_row(batch, batch.x)[..., 0].tolist() == [[2, 2, 3], [4, 4, 5]]
+    assert batch.extras["mask"].tolist() == [[False, True, True], [True, False, True]]
 
 
 @pytest.mark.parametrize(("epochs", "updates"), [(0, 1), (1, 1), (4, 2), (5, 3)])
@@ -48,29 +47,29 @@ def test_phase_two_starts_from_the_initial_weights(data, make_model):
 
 
 def test_phase_two_draws_every_sample_and_every_row(data, make_model):
-    (stage,) = MatchDG(matching="random").stages(make_model(), data, 1)
+    method, stage = started(MatchDG(matching="random"), make_model(), data)
     draws = stage.draws(7, torch.Generator().manual_seed(0))
     assert sorted(torch.cat([draw.samples for draw in draws]).tolist()) == list(range(len(data)))
-    assert sorted(torch.cat([draw.rows for draw in draws]).tolist()) == sorted(stage.state["table"].tolist())
+    assert sorted(torch.cat([draw.rows for draw in draws]).tolist()) == sorted(method.state["table"].tolist())
 
 
 @pytest.mark.parametrize(("where", "distance"), [("features", 25.0), ("logits", 16.0)])
 def test_the_penalty_ramps_up(where, distance):
     data = DomainDataset(torch.tensor([[0.0, 0.0], [3.0, 4.0]]), [0, 0], [0, 1])
     model = Classifier(nn.Identity(), nn.Threshold(3.5, 0.0))
-    (stage,) = MatchDG(matching="random", penalty=2.0, penalty_on=where).stages(model, data, 4)
+    _, stage = started(MatchDG(matching="random", penalty=2.0, penalty_on=where), model, data)
     for epoch in range(4):
-        (batch,) = load_batches(data, stage.draws(1, torch.Generator()), range(epoch, epoch + 1), 4, CPU)
-        assert stage(batch)["match_distance"] == pytest.approx(2.0 * distance * (epoch + 1) / 4)
+        batch = batch_of(data, *stage.draws(1, torch.Generator()), step=epoch, steps=4)
+        assert stage.losses(batch)["match_distance"] == pytest.approx(2.0 * distance * (epoch + 1) / 4)
 
 
 @pytest.mark.parametrize(("gap", "term", "slope"), [(1.0, 0.1, 0.2), (20.0, 0.2, 0.02), (0.0, 0, 0)])
 def test_the_default_penalty_never_drowns_the_cross_entropy(gap, term, slope):
     data = DomainDataset(torch.tensor([[0.0], [gap]]), [0, 0], [0, 1])
-    (stage,) = MatchDG(matching="random").stages(Classifier(nn.Identity(), nn.Identity()), data, 1)
-    (batch,) = load_batches(data, stage.draws(1, torch.Generator()), range(1), 1, CPU)
+    _, stage = started(MatchDG(matching="random"), Classifier(nn.Identity(), nn.Identity()), data)
+    batch = batch_of(data, *stage.draws(1, torch.Generator()))
     batch.x.requires_grad_()
-    (value := stage(batch)["match_distance"]).backward()
+    (value := stage.losses(batch)["match_distance"]).backward()
     assert value.item() == pytest.approx(term) and batch.x.grad.max().item() == pytest.approx(slope)
 
 
@@ -84,7 +83,7 @@ def test_overlap_leaves_out_base_samples_gaps_and_unknown_objects():
     # Domain 1 is the base. Of the three matches between known objects, one is right.
     data = DomainDataset(torch.zeros(6), [0] * 6, [0, 1, 1, 1, 2, 2], [7, 7, 8, 9, 7, -1])
     table = torch.tensor([[0, 1, 5], [0, 2, 4], [-1, 3, 5]])
-    assert match_measures(table, data) == {"match_overlap": pytest.approx(1 / 3)}
+    assert match_measures(table, data, data.labels) == {"match_overlap": pytest.approx(1 / 3)}
 
 
 def test_unusable_data_is_refused(data, arrays, make_model):
@@ -106,7 +105,8 @@ def test_bad_settings_are_named(bad):
 def test_embeddings_go_where_they_fit_and_match_as_well(data, make_model, monkeypatch, tmp_path, gib, dtype, files):
     seen, mapped, memmap = [], [], np.memmap
     monkeypatch.setattr(matchdg, "match_nearest", lambda x, *a, **k: seen.append(x.dtype) or match_nearest(x, *a, **k))
-    monkeypatch.setattr(embedding.np, "memmap", lambda *a, **k: mapped.append(1) or memmap(*a, **k))
+    watched = SimpleNamespace(float16=np.float16, memmap=lambda *a, **k: mapped.append(1) or memmap(*a, **k))
+    monkeypatch.setattr(embedding, "np", watched)
     history = fit(make_model(), data, MatchDG(contrastive_epochs=1), epochs=1, val=0, memory_gib=gib, out=tmp_path)
     assert (seen, len(mapped)) == ([dtype], files) and history[-1]["match_overlap"] > 0.9
 

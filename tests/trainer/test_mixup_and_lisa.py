@@ -1,17 +1,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from steps import batch_of, started
 from torch import nn
 
 from fastdg import Classifier, DomainDataset, LISAMethod, MixupMethod, _backends
-from fastdg.train.batches import load_batches
-from fastdg.train.runtime import Runtime
-
-CPU = Runtime.of(torch.nn.Identity())
 
 
 def epoch(method, model, data, size=30):
-    (stage,) = method.stages(model, data, 1)
+    _, stage = started(method, model, data)
     return stage, stage.draws(size, torch.Generator().manual_seed(0))
 
 
@@ -23,16 +20,16 @@ def test_a_step_is_cross_entropy_on_the_mixture_with_gradients_to_both_sides(dat
     )
     stage, (draw, *_) = epoch(MixupMethod(alpha=1.0, layer=layer), model, data)
     _backends.used.clear()
-    (batch,) = load_batches(data, [draw], range(1), 1, CPU)
+    batch = batch_of(data, draw)
     assert "mix_gather" in _backends.used
 
-    cut, (partners, lam, _) = {None: 0, "1": 2, "featurizer": 4}[layer], draw.mixing
+    cut, partners, lam = {None: 0, "1": 2, "featurizer": 4}[layer], draw.partners, draw.lam
 
     def mix(values):
         return lam[:, None] * values[draw.samples] + (1 - lam[:, None]) * values[partners]
 
     logits = model.head(model.featurizer[cut:](mix(model.featurizer[:cut](data.x))))
-    got, want = stage(batch)["cross_entropy"], F.cross_entropy(logits, mix(F.one_hot(data.labels)))
+    got, want = stage.losses(batch)["cross_entropy"], F.cross_entropy(logits, mix(F.one_hot(data.labels)))
     weight = model.featurizer[0].weight
     torch.testing.assert_close((got, torch.autograd.grad(got, weight)), (want, torch.autograd.grad(want, weight)))
     assert not any(module._forward_hooks for module in model.modules())
@@ -43,20 +40,19 @@ def test_lisa_takes_one_strategy_for_each_batch_and_partners_from_everywhere(dat
     kinds = set()
     for draw in draws:
         same = [
-            (column[draw.samples] == column[draw.mixing.partners]).unique().tolist()
-            for column in (data.labels, data.domains)
+            (column[draw.samples] == column[draw.partners]).unique().tolist() for column in (data.labels, data.domains)
         ]
         kinds.add(str(same))
-        assert not torch.isin(draw.mixing.partners, draw.samples).all()
+        assert not torch.isin(draw.partners, draw.samples).all()
     assert kinds == {"[[True], [False]]", "[[False], [True]]"}
 
 
 def test_samples_with_no_partner_and_alpha_0_stay_unmixed(data, make_model):
     lonely = data.subset(data.domains == 0)
     _, (draw, _) = epoch(LISAMethod(p_intra_domain=0), make_model(), lonely)
-    (batch,) = load_batches(lonely, [draw], range(1), 1, CPU)
-    assert torch.equal(batch.x, data.x[draw.samples]) and (batch.partners.lam == 1).all()
-    assert all(draw.mixing is None for draw in epoch(MixupMethod(alpha=0), make_model(), data)[1])
+    batch = batch_of(lonely, draw)
+    assert torch.equal(batch.x, data.x[draw.samples]) and (batch.extras["lam"] == 1).all()
+    assert all(torch.is_tensor(draw) for draw in epoch(MixupMethod(alpha=0), make_model(), data)[1])
 
 
 def test_balancing_draws_small_groups_as_often_as_large_ones(make_model):
