@@ -1,7 +1,7 @@
 """A setting is a dataclass field that also knows its help, its limits and where to search for a better value."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from functools import cache
 from numbers import Integral, Real
@@ -47,7 +47,8 @@ def setting(
 
 
 def defaults_of(kind: Any) -> dict[str, Any]:
-    return {f.name: f.default for f in fields(kind) if f.default is not MISSING}
+    made = {f.name: f.default_factory() for f in fields(kind) if f.default_factory is not MISSING}
+    return made | {f.name: f.default for f in fields(kind) if f.default is not MISSING}
 
 
 @cache
@@ -67,11 +68,15 @@ def check_settings(settings: Any) -> None:
         choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
         if value is None and type(None) in kinds:
             continue
-        if choices:
-            if not (value in choices or (bool in kinds and value in (True, False)) or callable(value)):
-                raise ValueError(f"{one.name} must be one of {', '.join(map(str, choices))}, got {value!r}")
-        elif set(kinds) <= {int, float, type(None)}:
-            check_number(one.name, value, whole=float not in kinds, **limits)
+        others = {get_origin(kind) or kind for kind in kinds} - {Literal, type(None)}
+        if choices and (value in choices or (bool in others and value in (True, False))):
+            continue
+        if others and others <= {int, float} and not (choices and isinstance(value, str)):
+            check_number(one.name, value, whole=float not in others, **limits)
+        elif choices and not any(isinstance(kind, type) and isinstance(value, kind) for kind in others):
+            words = {bool: "True, False", Callable: "a function", int: "an integer", float: "a number"}
+            allowed = [*map(str, choices), *(text for kind, text in words.items() if kind in others)]
+            raise ValueError(f"{one.name} must be one of {', '.join(allowed)}, got {value!r}")
 
 
 def check_number(

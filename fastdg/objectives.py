@@ -5,7 +5,7 @@ An objective turns a batch of outputs into a loss for each sample, and into the 
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, ClassVar
 
@@ -18,6 +18,7 @@ from fastdg._numeric import widened
 
 NO_LABEL = -100
 CALIBRATION_BINS = 15
+FEW_SAMPLES = 500  # Up to here, scikit-learn's checks of a column cost far more than ranking it does.
 LOWER_IS_BETTER = ("rmse", "mae", "calibration_error")
 
 
@@ -41,18 +42,36 @@ class Objective:
         """`[n, k]`: what `score` needs. Unless `scores` is set, it may leave out what grows with the classes."""
         raise NotImplementedError
 
-    def score(self, metric: str, predictions: Tensor, labels: Tensor) -> float | None:
-        """None where these samples cannot support the metric."""
-        if predictions.isnan().any():
-            return None
+    def scores(
+        self, predictions: Tensor, labels: Tensor, domains: Tensor, names: Sequence[Any], metrics: Sequence[str]
+    ) -> dict[str, Any]:
+        """Each metric pooled, in its worst domain and in each domain. `domains` are positions in `names`."""
+        predicted, true = predictions.double().numpy(), labels.numpy()
+        present, sizes = domains.unique(return_counts=True)
+        members = zip(present.tolist(), domains.argsort(stable=True).split(sizes.tolist()), strict=True)
+        by_domain = {}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # scikit-learn warns of each class that a small domain lacks.
-            value = getattr(self, f"_{metric}")(predictions.double().numpy(), labels.numpy())
-        return None if value is None or not math.isfinite(value) else float(value)
+            scores = self._measured(metrics, predicted, true)
+            for domain, samples in members:
+                own = self._measured(metrics, predicted[samples.numpy()], true[samples.numpy()])
+                by_domain[names[domain]] = {"samples": len(samples), **own}
+        for name in metrics:
+            known = [(merit(name, own[name]), own[name]) for own in by_domain.values() if own[name] is not None]
+            # If one domain's outputs are NaN, the worst of the others must not stand for it.
+            scores[f"worst_domain_{name}"] = min(known)[1] if known and scores[name] is not None else None
+        return scores | {"domains": by_domain}
+
+    def _measured(self, metrics: Sequence[str], predictions: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+        """None where these samples cannot support a metric."""
+        if np.isnan(predictions).any():
+            return dict.fromkeys(metrics)
+        values = {name: getattr(self, f"_{name}")(predictions, labels) for name in metrics}
+        return {name: None if v is None or not math.isfinite(v) else float(v) for name, v in values.items()}
 
 
 class Classification(Objective):
-    """A prediction is the class (-1 if the logits held NaN), its probability, and perhaps all the probabilities."""
+    """A prediction is the class (-1 if the logits held NaN), its probability, and perhaps each class's logarithm."""
 
     name, term = "classification", "cross_entropy"
     metrics = ("accuracy", "balanced_accuracy", "macro_f1", "auroc", "calibration_error")
@@ -66,12 +85,15 @@ class Classification(Objective):
     def predictions(self, outputs: Tensor, targets: Tensor, scores: bool) -> Tensor:
         # A row with a NaN has an argmax too, which must not pass for a prediction.
         predicted = outputs.argmax(1, keepdim=True).masked_fill(outputs.isnan().any(1, keepdim=True), -1)
-        # Logarithms keep the order of probabilities that would all round to 1.
         logs = outputs.float().log_softmax(1).nan_to_num(nan=-1e30, neginf=-1e30)
         return torch.cat([predicted.float(), logs.amax(1, keepdim=True).exp(), logs if scores else logs[:, :0]], 1)
 
-    def right(self, predictions: Tensor, labels: Tensor) -> Tensor:
-        return predictions[:, 0] == labels
+    def scores(
+        self, predictions: Tensor, labels: Tensor, domains: Tensor, names: Sequence[Any], metrics: Sequence[str]
+    ) -> dict[str, Any]:
+        _, groups, sizes = (labels * len(names) + domains).unique(return_inverse=True, return_counts=True)
+        worst = float((groups.bincount((predictions[:, 0] == labels).double()) / sizes).min())
+        return {"worst_group_accuracy": worst} | super().scores(predictions, labels, domains, names, metrics)
 
     def _accuracy(self, predictions: np.ndarray, labels: np.ndarray) -> float:
         return float((predictions[:, 0] == labels).mean())
@@ -80,7 +102,8 @@ class Classification(Objective):
         return _sklearn("recall_score")(labels, predictions[:, 0], labels=np.unique(labels), average="macro")
 
     def _macro_f1(self, predictions: np.ndarray, labels: np.ndarray) -> float:
-        return _sklearn("f1_score")(labels, predictions[:, 0], average="macro")
+        classes = np.union1d(labels, predictions[:, 0])
+        return _sklearn("f1_score")(labels, predictions[:, 0], labels=classes[classes >= 0], average="macro")
 
     def _auroc(self, predictions: np.ndarray, labels: np.ndarray) -> float | None:
         """The mean over the classes that are present, each against the rest."""
@@ -88,8 +111,10 @@ class Classification(Objective):
         if not logs.shape[1] or len(present) < 2 or (predictions[:, 0] < 0).any():
             return None
         if logs.shape[1] == 2:
-            return _sklearn("roc_auc_score")(labels, logs[:, 1] - logs[:, 0])
-        return _sklearn("roc_auc_score")(labels[:, None] == present, logs[:, present])
+            return _mean_over_labels("roc_auc_score", logs[:, 1:] - logs[:, :1], labels[:, None])
+        # Normalising again, in float64 logarithms, keeps the order of probabilities that would all round to 1.
+        logs = logs[:, present] - np.logaddexp.reduce(logs, 1, keepdims=True)
+        return _mean_over_labels("roc_auc_score", logs, labels[:, None] == present)
 
     def _calibration_error(self, predictions: np.ndarray, labels: np.ndarray) -> float | None:
         """The expected gap between confidence and accuracy, over bins of equal width. scikit-learn has none."""
@@ -123,10 +148,12 @@ class Regression(Objective):
     def _mae(self, predictions: np.ndarray, labels: np.ndarray) -> float:
         return _sklearn("mean_absolute_error")(labels, predictions)
 
-    def _r2(self, predictions: np.ndarray, labels: np.ndarray) -> float:
-        return _sklearn("r2_score")(labels, predictions, force_finite=False)
+    def _r2(self, predictions: np.ndarray, labels: np.ndarray) -> float | None:
+        return _sklearn("r2_score")(labels, predictions) if _varies(labels) else None
 
-    def _pearson(self, predictions: np.ndarray, labels: np.ndarray) -> float:
+    def _pearson(self, predictions: np.ndarray, labels: np.ndarray) -> float | None:
+        if not (_varies(predictions) and _varies(labels)):
+            return None
         pairs = zip(predictions.T, labels.reshape(predictions.shape).T, strict=True)
         return float(np.mean([np.corrcoef(predicted, true)[0, 1] for predicted, true in pairs]))
 
@@ -146,10 +173,10 @@ class Multilabel(Objective):
         return _as_columns(outputs).float().clamp(-1e30, 1e30)
 
     def _auroc(self, predictions: np.ndarray, labels: np.ndarray) -> float | None:
-        return _mean_over_labels(_sklearn("roc_auc_score"), predictions, labels)
+        return _mean_over_labels("roc_auc_score", predictions, labels)
 
     def _average_precision(self, predictions: np.ndarray, labels: np.ndarray) -> float | None:
-        return _mean_over_labels(_sklearn("average_precision_score"), predictions, labels)
+        return _mean_over_labels("average_precision_score", predictions, labels)
 
 
 class Tokens(Objective):
@@ -211,16 +238,46 @@ def _as_columns(values: Tensor) -> Tensor:
     return values[:, None] if values.dim() == 1 else values
 
 
+def _varies(values: np.ndarray) -> bool:
+    """Whether every column does. Rounding gives a constant one a tiny variance, and so a huge ratio."""
+    return bool(np.all(np.ptp(values, axis=0) > 0))
+
+
 def _sklearn(name: str) -> Callable[..., Any]:
     """It takes a second to import, so a run that validates by its usual metric does without."""
     function: Callable[..., Any] = getattr(import_module("sklearn.metrics"), name)
     return function
 
 
-def _mean_over_labels(metric: Callable[..., float], predictions: np.ndarray, labels: np.ndarray) -> float | None:
+def _mean_over_labels(metric: str, predictions: np.ndarray, labels: np.ndarray) -> float | None:
+    """scikit-learn's `roc_auc_score` or `average_precision_score`, over the columns that have both a 0 and a 1."""
+    usable = (labels == 0).any(0) & (labels == 1).any(0)
+    if not usable.any():
+        return None
+    if len(labels) <= FEW_SAMPLES:
+        return float(_by_counting(metric, predictions.T[usable], labels.T[usable]).mean())
     scores = []
-    for predicted, true in zip(predictions.T, labels.T, strict=True):
-        known = ~np.isnan(true)
-        if len(np.unique(true[known])) == 2:
-            scores.append(metric(true[known], predicted[known]))
-    return float(np.mean(scores)) if scores else None
+    for column in usable.nonzero()[0]:
+        known = ~np.isnan(labels[:, column])
+        scores.append(_sklearn(metric)(labels[known, column], predictions[known, column]))
+    return float(np.mean(scores))
+
+
+def _by_counting(metric: str, predictions: np.ndarray, labels: np.ndarray) -> Tensor:
+    """The same numbers for all rows of `[labels, samples]` at once.
+
+    scikit-learn spends milliseconds checking each label, which over thousands of small domains comes to minutes.
+    """
+    scores, positive, negative = (torch.from_numpy(a).contiguous() for a in (predictions, labels == 1, labels == 0))
+
+    def count_above(among: Tensor, ties: bool) -> Tensor:
+        ordered = scores.masked_fill(~among, -torch.inf).sort().values
+        return (scores.shape[1] - torch.searchsorted(ordered, scores, right=not ties)).double()
+
+    false = count_above(negative, ties=True)
+    if metric == "roc_auc_score":
+        each = 1 - (false + count_above(negative, ties=False)) / (2 * negative.sum(1, keepdim=True))
+    else:
+        true = count_above(positive, ties=True)
+        each = true / (true + false)
+    return each.masked_fill(~positive, 0).sum(1) / positive.sum(1)

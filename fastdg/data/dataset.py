@@ -6,6 +6,7 @@ import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import StackDataset
@@ -50,13 +51,15 @@ class DomainDataset:
         strata: Any = None,
         collate: Callable[[list[Any]], Any] | None = None,
     ) -> None:
-        x = StackDataset(**x) if isinstance(x, Mapping) else x
+        x = StackDataset(**{k: _by_position(v) for k, v in x.items()}) if isinstance(x, Mapping) else _by_position(x)
         if not (hasattr(x, "__getitem__") and hasattr(x, "__len__")) or isinstance(x, str):
             raise TypeError(f"x must be a tensor, an array or a map-style Dataset, got {type(x).__name__}")
         if objective not in OBJECTIVES:
             raise ValueError(f"objective must be one of {', '.join(OBJECTIVES)}, got {objective!r}")
         if collate is not None and not callable(collate):
             raise TypeError(f"collate must be a function of a list of inputs, got {type(collate).__name__}")
+        if collate is None and isinstance(x, np.ndarray) and x.dtype.kind in "OSU":
+            raise TypeError(f"without a collate, x must hold numbers, got an array of {x.dtype}")
         self.x, self.objective, self.collate = x, objective, collate
         self.positions = torch.arange(len(x))
         self.classes, self.labels = encode_labels(objective, labels, len(x))
@@ -119,6 +122,26 @@ class DomainDataset:
     def in_domains(self, names: Sequence[Name]) -> Tensor:
         """Which samples are in one of these domains."""
         return torch.tensor([name in names for name in self.domain_names], dtype=torch.bool)[self.domains]
+
+
+def with_classes(data: DomainDataset, classes: list[Name]) -> DomainDataset:
+    """`data` with its labels as positions in `classes`, so that data sets built apart agree."""
+    result = copy.copy(data)
+    result.classes = list(classes)
+    if data.objective == CLASSIFICATION.name:
+        position = {name: i for i, name in enumerate(classes)}
+        result.labels = torch.tensor([position.get(name, -1) for name in data.classes])[data.labels]
+        if (result.labels < 0).any():
+            unknown = data.classes[int(data.labels[result.labels < 0][0])]
+            raise ValueError(f"the data has the class {unknown!r}, for which the model has no output")
+    elif len(data.classes) > len(classes) or (data.objective != "tokens" and len(data.classes) < len(classes)):
+        raise ValueError(f"the labels are for {len(data.classes)} outputs, but the model has {len(classes)}")
+    return result
+
+
+def _by_position(x: Any) -> Any:
+    """pandas looks an integer up in its index, which would pair a shuffled table's inputs with the wrong labels."""
+    return x.to_numpy() if hasattr(x, "iloc") else x
 
 
 class NameOrIndex(str):

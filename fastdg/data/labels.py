@@ -14,7 +14,7 @@ Name = int | str
 
 def encode_names(argument: str, values: Any, length: int) -> tuple[list[Name], Tensor]:
     """The distinct values, ascending, and each sample's position among them."""
-    column = _array(values)
+    column = _array(argument, values)
     if column.shape != (length,):
         raise ValueError(f"{argument} must have one value for each of {length} samples, got shape {column.shape}")
     if column.dtype.kind == "O" and any(all(isinstance(v, kind) for v in column) for kind in (str, int)):
@@ -24,7 +24,8 @@ def encode_names(argument: str, values: Any, length: int) -> tuple[list[Name], T
     if column.dtype.kind == "b":
         column = column.astype(np.int64)
     if length and column.dtype.kind not in "iuU":
-        raise TypeError(f"{argument} must be all integers or all names, got {column.dtype}")
+        hint = '; to predict numbers, give objective="regression"' if argument == "labels" else ""
+        raise TypeError(f"{argument} must be all integers or all names, got {column.dtype}{hint}")
     names, ids = np.unique(column, return_inverse=True)
     return names.tolist(), torch.from_numpy(ids.astype(np.int64))
 
@@ -36,16 +37,16 @@ def encode_labels(objective: str, labels: Any, length: int) -> tuple[list[Name],
     if objective == "tokens":
         padded = _padded(labels, length)
         return list(range(int(padded.max()) + 1 if padded.numel() else 0)), padded
-    values = _array(labels)
+    values = _array("labels", labels)
     if values.dtype.kind not in "biuf":
         raise TypeError(f"labels must be numbers for {objective}, got {values.dtype}")
     if values.shape[:1] != (length,) or values.ndim > 2 or 0 in values.shape[1:]:
         raise ValueError(f"labels must have shape [{length}] or [{length}, outputs], got {list(values.shape)}")
     if objective == "regression":
-        encoded = torch.from_numpy(values.astype(np.float64))
+        encoded = torch.from_numpy(values.astype(np.float64, order="C"))
         _refuse(~encoded.isfinite(), encoded, "must be finite")
     else:
-        encoded = torch.from_numpy(values.astype(np.float32))
+        encoded = torch.from_numpy(values.astype(np.float32, order="C"))
         encoded = encoded[:, None] if values.ndim == 1 else encoded
         _refuse(~((encoded == 0) | (encoded == 1) | encoded.isnan()), encoded, "must be 0, 1, or NaN for unknown")
     return list(range(values.shape[1] if values.ndim == 2 else 1)), encoded
@@ -54,7 +55,7 @@ def encode_labels(objective: str, labels: Any, length: int) -> tuple[list[Name],
 def _padded(labels: Any, length: int) -> Tensor:
     if len(labels) != length:
         raise ValueError(f"labels must have a sequence for each of {length} samples, got {len(labels)}")
-    rows = [_array(row) for row in labels]
+    rows = [_array("labels", row) for row in labels]
     for i, row in enumerate(rows):
         if row.ndim != 1 or (len(row) and row.dtype.kind not in "iu"):
             raise TypeError(f"labels must be a sequence of integers for each sample, but sample {i} has {row!r:.60}")
@@ -70,8 +71,11 @@ def _refuse(wrong: Tensor, labels: Tensor, rule: str) -> None:
         raise ValueError(f"labels {rule}, but sample {int(wrong.nonzero()[0, 0])} has {labels[wrong][0].item():g}")
 
 
-def _array(values: Any) -> np.ndarray:
+def _array(argument: str, values: Any) -> np.ndarray:
     if isinstance(values, Tensor):
         values = values.detach().cpu()
         return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
-    return np.asarray(values)
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"{argument} differ in length, which only the labels of the objective tokens may") from error

@@ -1,17 +1,20 @@
 """Copies to the device that never wait for the work queued there."""
 
+import copy
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils._pytree import tree_map
 
 ALIGNMENT = 16  # bytes; Triton compiles a kernel again for an address that is not a multiple of it
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    if device.type == "cuda" and tensor.device.type == "cpu":
+    if device.type == "cuda" and tensor.device.type == "cpu" and tensor.layout == torch.strided:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
@@ -40,7 +43,7 @@ def streamed(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
     """On a GPU, each batch is copied on a side stream while the steps before it are still being computed."""
     side = torch.cuda.Stream(device) if device.type == "cuda" else None
     for batch in batches:
-        if side is None or any(not isinstance(x, Tensor) or x.is_cuda for x in tree_leaves(batch)):
+        if side is None or not _all_on_the_host(batch):
             yield _sent(batch, device)
             continue
         main = torch.cuda.current_stream(device)
@@ -64,11 +67,24 @@ def map_tensors(function: Callable[[Tensor], Any], batch: Any, other: Callable[[
     def one(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return function(leaf)
-        if isinstance(leaf, Mapping):  # a tokeniser's own kind of dictionary
+        if isinstance(leaf, dict | UserDict):  # A tokeniser's own kind of dictionary keeps its attributes.
+            mapped = copy.copy(leaf)
+            mapped.update(map_tensors(function, dict(leaf), other))
+            return mapped
+        if isinstance(leaf, Mapping):
             return map_tensors(function, dict(leaf), other)
         return other(leaf)
 
-    return function(batch) if isinstance(batch, Tensor) else tree_map(one, batch)
+    if isinstance(batch, Tensor):
+        return function(batch)
+    return tree_map(one, batch, is_leaf=lambda x: isinstance(x, PackedSequence))  # Its sizes must stay on the CPU.
+
+
+def _all_on_the_host(batch: Any) -> bool:
+    """Whether it holds CPU tensors and nothing that may hide others."""
+    leaves: list[Any] = []
+    map_tensors(leaves.append, batch, leaves.append)
+    return all(isinstance(x, Tensor) and not x.is_cuda and x.layout == torch.strided for x in leaves)
 
 
 def _sent(batch: Any, device: torch.device) -> Any:

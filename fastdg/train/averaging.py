@@ -20,7 +20,7 @@ class TailAverage:
         self.live, self.mean, self.count = model, copy.deepcopy(model), 0
 
     def after_step(self, done: int, total: int) -> None:
-        if done / total > 0.25:
+        if self.count or done / total > 0.25:  # A run that is given more epochs leaves no gap in its mean.
             self._add()
 
     def model(self) -> Classifier:

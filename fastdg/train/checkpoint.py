@@ -41,9 +41,15 @@ def read(path: Path) -> dict[str, Any]:
     return _from_version_1(contents) if version == 1 else contents
 
 
+def numbers_in(group: dict[str, Any]) -> dict[str, float]:
+    """What is kept of an optimiser's parameter group. A NumPy float could not be read back."""
+    return {k: v if type(v) is int else float(v) for k, v in group.items() if type(v) is int or isinstance(v, float)}
+
+
 def _from_version_1(contents: dict[str, Any]) -> dict[str, Any]:
     """It had one optimiser, kept torch's AveragedModel, and showed the head's own rate only among the optimiser's."""
     loop, identity = contents["loop"], contents["identity"]
+    loop["groups"] = [numbers_in(group) for group in loop["optimizer"]["param_groups"]]
     loop["optimizers"] = {"main": loop.pop("optimizer")["state"]}
     if average := loop["average"]:
         count = int(average.pop("n_averaged"))

@@ -1,6 +1,5 @@
 """Running a model over a data set without training it, and the scores that follow."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +9,12 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from fastdg._random import generator_for
-from fastdg.data.dataset import DomainDataset, Name
+from fastdg.data.dataset import DomainDataset, Name, with_classes
 from fastdg.data.transfer import send_together
 from fastdg.measures import measures
 from fastdg.models import Classifier
 from fastdg.models.modes import mode
-from fastdg.objectives import CLASSIFICATION, OBJECTIVES, merit
+from fastdg.objectives import CLASSIFICATION, OBJECTIVES
 from fastdg.train.runtime import Runtime
 
 BATCH_SIZE = 128
@@ -29,7 +28,7 @@ class Observed:
 
     data: DomainDataset
     predictions: Tensor  # [N, k], as the objective makes them
-    loss: float
+    loss: float  # as training has it: a regression's targets count alike, whatever their units
     sample: DomainDataset  # empty unless detail was asked for
     logits: Tensor  # of the sample
     features: Tensor  # of the sample; 0 wide if the model's forward pass does not call its featurizer
@@ -38,22 +37,7 @@ class Observed:
         """Each metric pooled, in its worst domain and in each domain."""
         data, objective = self.data, OBJECTIVES[self.data.objective]
         metrics = metrics or objective.metrics
-
-        def of(samples: Tensor | slice) -> dict[str, Any]:
-            return {name: objective.score(name, self.predictions[samples], data.labels[samples]) for name in metrics}
-
-        present, sizes = data.domains.unique(return_counts=True)
-        members = zip(present.tolist(), data.domains.argsort(stable=True).split(sizes.tolist()), strict=True)
-        domains = {data.domain_names[i]: {"samples": len(samples), **of(samples)} for i, samples in members}
-        scores = of(slice(None))
-        for name in metrics:
-            known = [(merit(name, own[name]), own[name]) for own in domains.values() if own[name] is not None]
-            scores[f"worst_domain_{name}"] = min(known)[1] if known else None
-        if objective is CLASSIFICATION:
-            _, groups, sizes = data.groups().unique(return_inverse=True, return_counts=True)
-            right = groups.bincount(CLASSIFICATION.right(self.predictions, data.labels).double())
-            scores["worst_group_accuracy"] = float((right / sizes).min())
-        return scores | {"domains": domains}
+        return objective.scores(self.predictions, data.labels, data.domains, data.domain_names, metrics)
 
     def measures(self) -> dict[str, float]:
         return measures(self.logits, self.features, self.sample) if self.data.objective == CLASSIFICATION.name else {}
@@ -65,6 +49,7 @@ def observe(model: Classifier, data: DomainDataset, runtime: Runtime, detail: bo
     detail = detail and data.objective != "tokens"  # whose outputs differ in length
     chosen = _sample(data) if detail else torch.zeros(len(data), dtype=torch.bool)
     scores = scores and len(data) * len(data.classes) <= MOST_SCORES
+    unit = model.get_buffer("label_scaling")[1] if hasattr(model, "label_scaling") else None
     latest: list[Tensor] = []
     parts: list[tuple[Tensor, ...]] = []
     with model.featurizer.register_forward_hook(lambda *call: latest.append(call[-1]) if detail else None):
@@ -73,9 +58,13 @@ def observe(model: Classifier, data: DomainDataset, runtime: Runtime, detail: bo
             columns = {"targets": objective.targets(data.labels[samples]), "keep": chosen[samples].nonzero()[:, 0]}
             targets, keep = send_together(columns, outputs.device).values()
             logits = outputs[keep].unsqueeze(-1).flatten(1) if detail else outputs.new_empty(0, 0)
-            features = latest[-1][keep].flatten(1) if latest and isinstance(latest[-1], Tensor) else logits[:, :0]
-            predictions, losses = objective.predictions(outputs, targets, scores), objective.losses(outputs, targets)
-            parts.append((predictions, losses, logits.float(), features.float()))
+            # Features for each position of a padded batch are as wide as its longest sample.
+            usable = latest and isinstance(latest[-1], Tensor) and (data.collate is None or latest[-1].dim() <= 2)
+            features = latest[-1][keep].unsqueeze(-1).flatten(1) if usable else logits[:, :0]
+            losses = (
+                objective.losses(outputs, targets) if unit is None else objective.losses(outputs / unit, targets / unit)
+            )
+            parts.append((objective.predictions(outputs, targets, scores), losses, logits.float(), features.float()))
             latest.clear()
     joined = (runtime.ranks.joined(torch.cat(column)).cpu() for column in zip(*parts, strict=True))
     predictions, losses, logits, features = joined
@@ -128,19 +117,6 @@ def output_classes(model: Classifier, data: DomainDataset, runtime: Runtime) -> 
             "resize the head, or set model.classes to the class of each output"
         )
     return list(data.classes)
-
-
-def with_classes(data: DomainDataset, classes: list[Name]) -> DomainDataset:
-    """`data` with its labels as positions in `classes`, so that data sets built apart agree."""
-    result = copy.copy(data)
-    result.classes = list(classes)
-    if data.objective == CLASSIFICATION.name:
-        position = {name: i for i, name in enumerate(classes)}
-        result.labels = torch.tensor([position.get(name, -1) for name in data.classes])[data.labels]
-        if (result.labels < 0).any():
-            unknown = data.classes[int(data.labels[result.labels < 0][0])]
-            raise ValueError(f"the data has the class {unknown!r}, for which the model has no output")
-    return result
 
 
 def _sample(data: DomainDataset) -> Tensor:

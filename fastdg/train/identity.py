@@ -18,8 +18,9 @@ SAMPLED_ROWS, SAMPLED_ITEMS = 4096, 16
 
 
 def plain(value: Any) -> Any:
-    """`value` as JSON would give it back. A NumPy number or a path among the settings must not cost a run its files."""
-    return json.loads(json.dumps(value, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v)))
+    """`value` as strict JSON would give it back. A NumPy number, a path or a NaN must not cost a run its files."""
+    text = json.dumps(value, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
+    return json.loads(text, parse_constant=lambda _: None)
 
 
 def of_run(config: dict[str, Any], model: nn.Module, parts: dict[str, DomainDataset | None]) -> dict[str, Any]:
@@ -30,6 +31,18 @@ def of_run(config: dict[str, Any], model: nn.Module, parts: dict[str, DomainData
         if data is not None:
             result |= {f"the {name} data's {key}": value for key, value in _fingerprint(data).items()}
     return result
+
+
+def require_resumable(saved: dict[str, Any], now: dict[str, Any]) -> None:
+    """As `require_same`, except that a run at a constant rate may be given more epochs."""
+    if all(side["schedule"] in (None, "constant") for side in (saved, now)):
+        saved = saved | {"schedule": now["schedule"], "epochs": max(saved["epochs"], now["epochs"])}
+    elif saved["epochs"] < now["epochs"] and saved["schedule"] == now["schedule"]:
+        raise ValueError(
+            f"this run differs from the checkpoint in epochs ({saved['epochs']} there, {now['epochs']} here); "
+            "its schedule was laid out for those, and only a run at a constant rate can be given more"
+        )
+    require_same(saved, now)
 
 
 def require_same(saved: dict[str, Any], now: dict[str, Any], other: str = "the checkpoint") -> None:
@@ -59,14 +72,11 @@ def _inputs_digest(data: DomainDataset, count: int) -> str:
     count = min(count, len(data))
     picks = [Pick(batch) for batch in (torch.arange(count) * len(data) // count).split(256)]
     batches = Loader(workers=0).load(data, picks)
-    return _digest(
-        np.array(
-            [
-                _digest(*((x.float() if x.dtype == torch.bfloat16 else x).numpy() for x in tensors_in(batch)))
-                for batch in batches
-            ]
-        )
-    )
+    return _digest(np.array([_digest(*map(_as_array, tensors_in(batch))) for batch in batches]))
+
+
+def _as_array(x: Tensor) -> np.ndarray:
+    return (x.float() if x.dtype == torch.bfloat16 else x).detach().to_dense().numpy()
 
 
 def _digest(*arrays: np.ndarray) -> str:

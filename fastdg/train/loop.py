@@ -1,5 +1,6 @@
 """The loop that trains every stage of every method."""
 
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from fastdg import _random
 from fastdg.models.modes import mode
 from fastdg.train.averaging import TailAverage
 from fastdg.train.batches import Batch, load_batches
+from fastdg.train.checkpoint import numbers_in
 from fastdg.train.identity import plain, require_same
 from fastdg.train.losslog import LossLog
 from fastdg.train.method import Method, Stage
@@ -21,7 +23,7 @@ from fastdg.train.step import Step, Trained
 
 # A gradient scaler skips a step that overflows, so a few do no harm. Without one, the first ruins the weights.
 SCALER_PATIENCE = 10
-# A scheduler warns if it steps before its optimiser has, as it does on a resume and after a step that overflowed.
+# A scheduler warns if it steps before its optimiser has, as it does after a step that overflowed.
 warnings.filterwarnings("ignore", r".*lr_scheduler\.step\(\)", UserWarning, __name__)
 
 
@@ -37,8 +39,10 @@ class Loop:
         self.epoch, self.step = 0, 0  # what is done: epochs, and steps of the next
         self.log, self.random = LossLog(), None
         self.schedules: list[LRScheduler] | None = None
+        self.saved_groups: list[dict[str, float]] = []
         if stage.epochs:
-            groups = stage.optimizers or {"main": [p for p in self.trained.parameters() if p.requires_grad]}
+            named = stage.optimizers or {"main": self.trained.parameters()}
+            groups = {name: [p for p in parameters if p.requires_grad] for name, parameters in named.items()}
             self.optimizers = {k: self.settings.make_optimizer(v, method.model.head) for k, v in groups.items()}
             self.optimizer_settings = self._optimizer_settings()
             self.stepper = Step(
@@ -95,13 +99,20 @@ class Loop:
 
     def _schedules(self, done: int, total: int) -> list[LRScheduler]:
         """A resumed schedule is replayed, so a checkpoint need hold nothing of a user's scheduler."""
-        if self.settings.rate_is_constant:
-            return []
-        schedules = [self.settings.make_schedule(optimizer, total) for optimizer in self.optimizers.values()]
-        for _ in range(done):
-            for schedule in schedules:
+        optimizers = () if self.settings.rate_is_constant else self.optimizers.values()
+        schedules = [self.settings.make_schedule(optimizer, total) for optimizer in optimizers]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of steps that the optimiser has not taken
+            for schedule in schedules * done:
                 schedule.step()
+        for group, saved in zip(self._groups(), self.saved_groups, strict=False):
+            if schedules and "lr" in saved and not math.isclose(saved["lr"], group["lr"], abs_tol=1e-15):
+                require_same({"the schedule's rate": saved["lr"]}, {"the schedule's rate": group["lr"]})
+            group.update(saved)  # Some optimisers keep their counters here.
         return schedules
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers.values() for group in optimizer.param_groups]
 
     def settle(self, steps: int = SCALER_PATIENCE) -> None:
         """Wait for the device, raise FloatingPointError if training has broken down, and make the ranks agree."""
@@ -125,6 +136,7 @@ class Loop:
             "weights": self.trained.state_dict(),
             "state": self.method.state,
             "optimizers": {name: optimizer.state_dict()["state"] for name, optimizer in self.optimizers.items()},
+            "groups": [numbers_in(group) for group in self._groups()],
             "optimizer_settings": self.optimizer_settings,
             "scaler": self.stepper.scaler.state_dict(),
             "average": None if self.average is None else self.average.state_dict(),
@@ -141,16 +153,16 @@ class Loop:
         state.update({k: v.to(state[k].device) if k in state else v for k, v in saved["state"].items()})
         for name, optimizer in self.optimizers.items():
             optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizers"][name]})
+        self.saved_groups = saved["groups"]
         self.stepper.scaler.load_state_dict(saved["scaler"])
         if self.average is not None:
             self.average.load_state_dict(saved["average"])
 
     def _optimizer_settings(self) -> dict[str, Any]:
         """A user's function may make another optimiser on a resume, and only these would show it."""
-        groups = [group for optimizer in self.optimizers.values() for group in optimizer.param_groups]
         settings = {"optimizer": ", ".join(type(optimizer).__name__ for optimizer in self.optimizers.values())}
         for name in ("lr", "weight_decay", "momentum", "nesterov", "betas", "eps"):
-            settings[f"the optimizer's {name}"] = plain([group.get(name) for group in groups])
+            settings[f"the optimizer's {name}"] = plain([group.get(name) for group in self._groups()])
         return settings
 
 

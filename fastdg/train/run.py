@@ -14,17 +14,17 @@ from torch import Tensor
 
 from fastdg import _backends
 from fastdg._settings import defaults_of
-from fastdg.data import DomainDataset
+from fastdg.data.dataset import DomainDataset, with_classes
 from fastdg.models import Classifier
 from fastdg.models.blueprint import Blueprint
 from fastdg.models.storage import encode_model
 from fastdg.train import identity
 from fastdg.train.averaging import SWAD, TailAverage
-from fastdg.train.evaluation import Observed, first_output, output_classes, with_classes
+from fastdg.train.evaluation import Observed, first_output, output_classes
 from fastdg.train.loop import Loop, leaves_parameters_unused
 from fastdg.train.method import Context, Method, stages_of, start
 from fastdg.train.ranks import SharedClock
-from fastdg.train.rundir import MODEL, RunDirectory
+from fastdg.train.rundir import MODEL, RESULTS, RunDirectory
 from fastdg.train.runtime import Runtime
 from fastdg.train.selection import Record, Selection
 from fastdg.train.settings import Settings
@@ -53,7 +53,7 @@ class Run:
         described_defaults: dict[str, Any] | None = None,
     ) -> None:
         if not isinstance(method, Method):
-            raise TypeError(f"method must be a method object such as fastdg.method('erm'), got {method!r}")
+            raise TypeError(f"method must be a method object, such as fastdg.method(name) gives, got {method!r}")
         if not any(p.requires_grad for p in model.parameters()):
             raise ValueError("the model has no parameters to train")
         self.callbacks = list(callbacks)
@@ -119,10 +119,7 @@ class Run:
         def claim() -> dict[str, Any] | None:
             self.directory = RunDirectory(path, resume)
             if saved := self.directory.read_checkpoint() if resume else None:
-                before = self.defaults | saved["identity"]
-                if self.settings.rate_is_constant and before["epochs"] < self.settings.epochs:
-                    before["epochs"] = self.settings.epochs
-                identity.require_same(before, self.identity)
+                identity.require_resumable(self.defaults | saved["identity"], self.identity)
             return saved
 
         self.path = self.method.context.folder = path
@@ -137,6 +134,8 @@ class Run:
         self.history, self.best, self.best_weights = saved["history"], saved["best"], saved["best_weights"]
         _backends.used.update(saved["backends"])
         self.write(lambda directory: directory.write_history(self.history))
+        if saved["identity"]["epochs"] < self.settings.epochs:  # It is no longer finished.
+            self.write(lambda directory: (directory.path / RESULTS).unlink(missing_ok=True))
 
     def close(self) -> None:
         self.runtime.loader.close()
@@ -200,7 +199,7 @@ class Run:
 
     def _epoch(self, loop: Loop) -> None:
         figures = loop.next_epoch(lambda: self._save_if_due(loop))
-        record: Record = {"stage": loop.stage.name, "epoch": loop.epoch, **figures}
+        record: Record = {"stage": loop.stage.name, "epoch": loop.epoch, **identity.plain(figures)}
         if not self.stages:
             model = self.model if loop.average is None else loop.average.model()
             self.ranks.copy_first(model, buffers_only=True)

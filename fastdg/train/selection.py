@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from fastdg._random import generator_for
-from fastdg.data import DomainDataset
+from fastdg.data.dataset import DomainDataset, with_classes
 from fastdg.data.holdout import hold_out
 from fastdg.models import Classifier
 from fastdg.objectives import OBJECTIVES, merit, metric_behind, selections
-from fastdg.train.evaluation import Observed, observe, with_classes
+from fastdg.train.evaluation import Observed, observe
 from fastdg.train.runtime import Runtime
 from fastdg.train.settings import Settings
 

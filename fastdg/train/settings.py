@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from fastdg._settings import check_settings, setting
 
@@ -78,7 +78,10 @@ class Settings:
 
     def make_schedule(self, optimizer: Optimizer, steps: int) -> LRScheduler:
         if callable(self.schedule):
-            return self.schedule(optimizer, steps)
+            made = self.schedule(optimizer, steps)
+            if not hasattr(made, "step") or isinstance(made, ReduceLROnPlateau):
+                raise TypeError(f"schedule must return a scheduler that steps with no score, got {type(made).__name__}")
+            return made
         warm = math.ceil(WARM_UP_SHARE * steps)
 
         def cosine(step: int) -> float:

@@ -1,20 +1,20 @@
 import copy
 import json
-from dataclasses import dataclass
-from types import SimpleNamespace
+import subprocess
+import sys
+from typing import Literal
 
 import numpy as np
 import pytest
 import torch
+from helpers import child_environment
 from safetensors.torch import load_file
 from torch import nn
 
 import fastdg
 from fastdg import ERM, DomainDataset, MatchDG, evaluate, fit
-from fastdg.train import run
 from fastdg.train.losslog import LossLog
 from fastdg.train.ranks import Ranks
-from fastdg.train.stage import ClassifierStage
 
 METHODS = [
     ERM(),
@@ -60,20 +60,6 @@ def test_the_seed_alone_fixes_a_run(data, make_model):
     assert not same_weights(weights(1, 5), weights(2, 5))
 
 
-@pytest.mark.parametrize("select", ["accuracy", "worst_group_accuracy"])
-def test_the_best_epoch_is_kept(data, make_model, monkeypatch, select):
-    scores, seen = iter([0.2, 0.9, 0.5]), []
-
-    def scripted(model, *_):
-        seen.append(copy.deepcopy(model.state_dict()))
-        return SimpleNamespace(scores=lambda: {"accuracy": 1.0} | {select: next(scores)})
-
-    monkeypatch.setattr(run, "observe", scripted)
-    history = fit(model := make_model(), data, ERM(), epochs=3, select=select)
-    assert [record[f"val_{select}"] for record in history] == [0.2, 0.9, 0.5]
-    assert [same_weights(model.state_dict(), weights) for weights in seen] == [False, True, False]
-
-
 @pytest.mark.parametrize("method", METHODS[:2])
 def test_a_model_adds_its_own_terms_under_any_method(data, make_model, method):
     class Pulled(fastdg.Classifier):
@@ -90,17 +76,12 @@ def test_a_model_adds_its_own_terms_under_any_method(data, make_model, method):
 def test_a_new_method_sees_steps_and_progress(data, make_model):
     seen = []
 
-    class Alternating(ClassifierStage):
+    class Alternating(fastdg.Method):
         def losses(self, batch, outputs):
             seen.append((batch.step, batch.progress))
             return {"odd": outputs.features.square().mean()} if batch.step % 2 else super().losses(batch, outputs)
 
-    @dataclass(frozen=True)
-    class Mine:
-        def stages(self, model, data, epochs):
-            return [Alternating(model, data, epochs)]
-
-    history = fit(make_model(), data, Mine(), epochs=2, batch_size=90, val=None)
+    history = fit(make_model(), data, Alternating(), epochs=2, batch_size=90, val=None)
     assert seen == [(0, 0.25), (1, 0.5), (2, 0.75), (3, 1.0)]
     assert history[0]["loss"] == pytest.approx((history[0]["odd"] + history[0]["cross_entropy"]) / 2)
 
@@ -126,7 +107,7 @@ def test_a_nan_loss_names_the_step_and_leaves_good_weights(data, make_model, tmp
 def test_a_passing_overflow_is_borne():
     log = LossLog()
     for value in [1.0, torch.inf, torch.nan, 3.0]:
-        log.add(torch.tensor(value), {})
+        log.add([{"loss": torch.tensor(value)}])
     log.read(Ranks())
     log.check("classifier", patience=3)
     assert log.means() == {"loss": 2.0}
@@ -163,11 +144,10 @@ def test_evaluate_counts_by_domain_and_group():
     logits = torch.eye(2)[[0, 0, 1, 0, 0, 0, 1]]
     logits[5, 0] = torch.nan
     data = DomainDataset(logits, [0, 0, 1, 1, 0, 0, 1], list("aaaabbb"))
-    assert evaluate(fastdg.Classifier(nn.Identity(), nn.Identity()), data) == {
-        "accuracy": 5 / 7,
-        "worst_group_accuracy": 0.5,
-        "domains": {"a": {"samples": 4, "accuracy": 3 / 4}, "b": {"samples": 3, "accuracy": 2 / 3}},
-    }
+    scores = evaluate(fastdg.Classifier(nn.Identity(), nn.Identity()), data)
+    assert (scores["accuracy"], scores["worst_group_accuracy"]) == (5 / 7, 0.5)
+    domains = {name: (own["samples"], own["accuracy"]) for name, own in scores["domains"].items()}
+    assert domains == {"a": (4, 3 / 4), "b": (3, 2 / 3)}
 
 
 def test_evaluate_leaves_modes_and_statistics(data, make_model):
@@ -192,7 +172,22 @@ def test_a_run_is_never_overwritten(data, make_model, tmp_path):
 
 @pytest.mark.parametrize(
     "bad",
-    [{"epochs": 0}, {"val": 1.5}, {"batch_size": 0}, {"precision": "int4"}, {"device": "abacus"}, {"method": ERM}],
+    [
+        {"epochs": 0},
+        {"val": 1.5},
+        {"batch_size": 0},
+        {"precision": "int4"},
+        {"device": "abacus"},
+        {"method": ERM},
+        {"select": "rmse"},
+        {"schedule": "linear"},
+        {"weight_decay": -1},
+        {"weight_decay": 0.1, "optimizer": quick},
+        {"patience": 2, "val": 0},
+        {"average_weights": print},
+        {"callbacks": [1]},
+        {"learning_rate": 0.1},
+    ],
 )
 def test_bad_arguments_are_named_and_write_nothing(data, make_model, tmp_path, bad):
     with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
@@ -257,3 +252,31 @@ def test_inputs_may_be_dictionaries_of_tokens(arrays, method, tmp_path):
     assert evaluate(fastdg.load(tmp_path, fastdg.Classifier(Bag(3, 8), nn.Linear(8, 3))), data)["accuracy"] == 1
     with pytest.raises(ValueError, match="tokens"):
         fit(model, data, fastdg.MixupMethod())
+
+
+ON_ARRAYS = """
+import sys, numpy as np, torch, fastdg
+x, labels = np.random.rand(60, 2), np.arange(60) % 2
+for objective, width in (("classification", 2), ("regression", 1)):
+    data = fastdg.DomainDataset(x, labels, np.arange(60) // 30, objective=objective)
+    model = fastdg.Classifier(torch.nn.Linear(2, 2), torch.nn.Linear(2, width))
+    fastdg.fit(model, data, fastdg.MatchDG(contrastive_epochs=1) if width == 2 else fastdg.ERM(), 1, device="cpu")
+print(*sys.modules)
+"""
+
+
+@pytest.mark.not_repeated
+def test_fit_on_arrays_imports_no_heavy_library():
+    loaded = set(subprocess.check_output([sys.executable, "-c", ON_ARRAYS], env=child_environment(), text=True).split())
+    heavy = {"sklearn", "scipy", "pandas", "pyarrow", "timm", "torchvision", "transformers", "faiss", "matplotlib"}
+    assert "fastdg.train.loop" in loaded and not loaded & (heavy | {"jsonargparse", "tensorboard", "jinja2"})
+
+
+def test_a_setting_may_be_a_word_or_a_number():
+    class Mine(fastdg.Method):
+        width: Literal["auto"] | float = fastdg.setting("auto", "of a kernel", above=0)
+
+    assert (Mine().width, Mine(width=0.5).width) == ("auto", 0.5)
+    for wrong, message in ((0, "above 0"), ("wide", "one of auto, a number")):
+        with pytest.raises(ValueError, match=message):
+            Mine(width=wrong)

@@ -1,7 +1,10 @@
 """The files in fixtures/ were written by the release that introduced their format. Add to them; never remake them."""
 
+import inspect
 import json
+import runpy
 import shutil
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +16,9 @@ from torch import nn
 import fastdg
 from fastdg.cli import main
 from fastdg.models.storage import read_model
-from fastdg.train import checkpoint
 
-V1 = Path(__file__).parent / "fixtures" / "v1"
+FIXTURES = Path(__file__).parent / "fixtures"
+V1 = FIXTURES / "v1"
 
 
 @pytest.mark.parametrize("backbone", ["mlp", "cnn", "hduva"])
@@ -25,6 +28,12 @@ def test_a_version_1_model_gives_the_logits_that_it_gave(backbone):
     expected = torch.tensor(json.loads((V1 / "logits.json").read_text())[backbone])
     assert model.classes == ["cat", "dog"]
     torch.testing.assert_close(model(x), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_saved_regression_gives_the_values_that_it_gave():
+    model = fastdg.load(FIXTURES / "v2/regression.safetensors", fastdg.Classifier(nn.Linear(2, 3), nn.Linear(3, 2)))
+    expected = json.loads((FIXTURES / "v2/regression.json").read_text())
+    torch.testing.assert_close(model(torch.eye(2)), torch.tensor(expected))
 
 
 def test_an_unknown_version_is_refused(tmp_path):
@@ -47,7 +56,7 @@ def test_a_version_1_checkpoint_resumes_within_its_epoch(tmp_path):
     history = tiny_run(tmp_path)
     assert history[:2] == saved["history"] and [record["epoch"] for record in history] == [1, 1, 2]
     final = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
-    assert final["loop"]["optimizer"]["state"][0]["step"] == 6
+    assert final["loop"]["optimizers"]["main"][0]["step"] == 6
     torch.testing.assert_close(final["model"], saved["model"], rtol=0, atol=0.01)  # Two small steps on.
 
 
@@ -57,10 +66,33 @@ def test_a_setting_newer_than_the_checkpoint_may_not_change_either(tmp_path):
         tiny_run(tmp_path, max_grad_norm=5)
 
 
-def test_every_setting_has_a_value_in_a_version_1_checkpoint(tmp_path):
-    tiny_run(tmp_path)
-    old, new = (checkpoint.read(folder / "checkpoint.pt")["identity"] for folder in (V1, tmp_path))
-    assert new.keys() <= old.keys(), "add the new setting to checkpoint.IMPLIED"
+@pytest.mark.parametrize("name", ["v1/matchdg-phase-1", "v1/dann-averaged", "v1/lisa-float16", "v2/swad-cosine"])
+@pytest.mark.not_repeated
+def test_a_checkpoint_resumes_to_the_end_that_its_writer_reached(name, tmp_path):
+    saved = torch.load(shutil.copy(FIXTURES / f"{name}.pt", tmp_path / "checkpoint.pt"), weights_only=True)
+    assert saved["format_version"] == int(name[1]) and saved["loop"]["step"] > 0
+    reached = runpy.run_path(FIXTURES / "runs.py")["run"](Path(name).name, tmp_path)
+    expected = json.loads((FIXTURES / f"{name}.json").read_text())
+    rounding = 1e-3 if "float16" in name else 1e-5
+    torch.testing.assert_close(reached["weights"], expected["weights"], rtol=rounding, atol=rounding / 10)
+    for record, old in zip(reached["history"], expected["history"], strict=True):
+        assert old.pop("val_domains", None) in (None, record.get("val_domains"))
+        assert old.pop("stage") == record["stage"]
+        assert {key: record[key] for key in old} == pytest.approx(old, rel=rounding)
+
+
+def test_every_released_signature_still_takes_its_arguments():
+    def spelt(parameter):
+        return parameter.name + ("" if parameter.default is parameter.empty else f"={parameter.default!r}")
+
+    for name, old in json.loads((V1 / "signatures.json").read_text()).items():
+        parameters = inspect.signature(attrgetter(name)(fastdg)).parameters.values()
+        positional = [spelt(p) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        assert positional[: len(old["positional"])] == old["positional"], name
+        # None now stands for the objective's first metric, which for classification is accuracy.
+        now = {spelt(p).replace("select=None", "select='accuracy'") for p in parameters if p.kind is not p.VAR_KEYWORD}
+        released = {*old["positional"], *old["keyword"]}
+        assert released <= now and all("=" in new for new in now - released), name
 
 
 def test_a_later_checkpoint_is_refused(tmp_path):

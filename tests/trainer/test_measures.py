@@ -34,10 +34,7 @@ def test_ranks_are_counted_within_the_class_and_domain():
 
 
 def test_one_domain_has_no_measures_and_a_sample_keeps_objects_whole(data, make_model, monkeypatch):
-    assert evaluate(make_model(), data.subset(data.domains == 0), measures=True).keys() == {
-        "accuracy",
-        "worst_group_accuracy",
-        "domains",
-    }
+    model, alone = make_model(), data.subset(data.domains == 0)
+    assert evaluate(model, alone, measures=True) == evaluate(model, alone)
     monkeypatch.setattr(evaluation, "MOST_IN_DETAIL", 30)
     assert data.objects[evaluation._sample(data)].unique(return_counts=True)[1].tolist() == [3] * 10

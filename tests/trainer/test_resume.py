@@ -7,11 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import child_environment
 from steps import around_steps
 from torch import nn
+from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, OneCycleLR
 
 import fastdg
 from fastdg import ERM, DomainDataset, MatchDG, fit
@@ -38,6 +40,20 @@ def stop_after():
         yield lambda steps: left.__setitem__(0, steps)
 
 
+class Counting(torch.optim.Optimizer):
+    """Counts its steps in its parameter groups, as Prodigy and the schedule-free optimisers do."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1, "count": 0})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            group["count"] += 1
+            for parameter in group["params"]:
+                parameter -= group["lr"] / group["count"] * parameter.grad
+
+
 def files(folder):
     return {name: (folder / name).read_bytes() for name in ("metrics.jsonl", "results.json")}
 
@@ -49,6 +65,11 @@ def files(folder):
         (MatchDG(contrastive_epochs=0, matching="balanced"), {"checkpoint_minutes": 10}),
         (fastdg.DANN(alternate=True), {"average_weights": True}),
         (fastdg.LISAMethod(), {"precision": "float16"}),
+        (ERM(), {"schedule": "cosine", "average_weights": "swad", "lr": 0.3}),
+        (ERM(), {"schedule": lambda optimizer, steps: OneCycleLR(optimizer, 0.1, steps)}),
+        (MatchDG(contrastive_epochs=1), {"schedule": CosineAnnealingLR, "head_lr": 0.01}),
+        (ERM(), {"schedule": lambda made, _: LambdaLR(made, lambda step: np.exp(-step / 9)), "optimizer": Counting}),
+        (ERM(), {"patience": 2, "epochs": 9, "lr": 0.1}),
     ],
 )
 @pytest.mark.not_repeated
@@ -106,7 +127,9 @@ def test_a_change_is_refused_by_name_and_costs_nothing(stopped, data, arrays, ma
     other = make_model()
     other.featurizer.append(nn.Linear(32, 32))
     changes = {
-        r"epochs \(4 there, 5 here\)": {"epochs": 5},
+        r"epochs \(4 there, 3 here\)": {"epochs": 3},
+        "schedule": {"schedule": "cosine"},
+        "weight_decay": {"weight_decay": 0.5},
         "seed": {"seed": 1},
         "method": {"method": MatchDG()},
         "optimizer's lr": {"optimizer": lambda parameters: torch.optim.AdamW(parameters, lr=0.1)},
@@ -119,6 +142,44 @@ def test_a_change_is_refused_by_name_and_costs_nothing(stopped, data, arrays, ma
         with pytest.raises(ValueError, match=f"differs from the checkpoint in .*{name}"):
             stopped(**change)
     assert (tmp_path / "checkpoint.pt").read_bytes() == before and len(stopped()) == 4
+
+
+def test_a_setting_that_a_method_has_gained_is_compared_with_its_default(stopped):
+    class Grown(ERM, flag="erm"):
+        smoothing: float = fastdg.setting(0.0, "new since the checkpoint")
+
+    with pytest.raises(ValueError, match=r"smoothing \(0.0 there, 0.1 here\)"):
+        stopped(method=Grown(smoothing=0.1))
+    assert len(stopped(method=Grown())) == 4
+
+
+def test_more_epochs_go_on_at_a_constant_rate_as_if_asked_for_at_first(stopped, data, make_model, tmp_path, stop_after):
+    assert len(stopped(epochs=5)) == 5 and (tmp_path / "results.json").exists()
+    stop_after(1)
+    with pytest.raises(Stop):
+        stopped(epochs=7, schedule="constant")
+    assert not (tmp_path / "results.json").exists()
+    model, whole = make_model(), make_model()
+    history = stopped(epochs=7, model=model)
+    assert history == fit(whole, data, ERM(), 7, device="cpu", out=tmp_path / "whole")
+    assert files(tmp_path) == files(tmp_path / "whole")
+    torch.testing.assert_close(model.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("schedule", ["cosine", CosineAnnealingLR])
+def test_more_epochs_are_refused_under_a_schedule(data, make_model, tmp_path, schedule):
+    fit(make_model(), data, ERM(), 1, schedule=schedule, out=tmp_path)
+    with pytest.raises(ValueError, match=r"epochs \(1 there, 2 here\).*constant rate"):
+        fit(make_model(), data, ERM(), 2, schedule=schedule, out=tmp_path, resume=True)
+    assert (tmp_path / "results.json").exists()
+
+
+def test_another_function_for_the_schedule_is_refused(data, make_model, tmp_path, stop_after):
+    stop_after(4)
+    with pytest.raises(Stop):
+        fit(make_model(), data, ERM(), 3, schedule=CosineAnnealingLR, out=tmp_path)
+    with pytest.raises(ValueError, match="the schedule's rate"):
+        fit(make_model(), data, ERM(), 3, schedule=lambda o, n: CosineAnnealingLR(o, 2 * n), out=tmp_path, resume=True)
 
 
 @pytest.mark.parametrize("damage", ["cut short", "empty", "one bit"])
