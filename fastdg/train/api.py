@@ -51,7 +51,7 @@ def fit(
     Args:
         model: it is moved to `device` and stays there.
         data: the training domains.
-        method: such as `fastdg.method("erm")`.
+        method: a `fastdg.Method`, such as one from `fastdg.method(name)`.
         val: a share of `data` to hold out (by object where objects are known), or a data set. It picks the epoch.
             With 0 or None the last epoch is kept.
         device: by default a GPU if there is one.
