@@ -12,6 +12,7 @@ from fastdg.nn import LISA, CORALLoss, InfoNCELoss, MatchInfoNCELoss, Mixup
 
 if TYPE_CHECKING:
     from fastdg.data import DomainDataset, read_data
+    from fastdg.experiment import Experiment
     from fastdg.methods import CORAL, DANN, ERM, IBIRM, IRM, LISAMethod, MatchDG, MixupMethod, VREx, method
     from fastdg.models import HDUVA, Classifier, Outputs
     from fastdg.train import Batch, Draw, Method, Stage, Step, evaluate, fit, load
@@ -29,6 +30,7 @@ __all__ = [
     "Classifier",
     "DomainDataset",
     "Draw",
+    "Experiment",
     "InfoNCELoss",
     "LISAMethod",
     "MatchDG",
@@ -65,6 +67,7 @@ __all__ = [
 
 # These load on first use, so that a program that wants a loss imports nothing but torch.
 _LAZY = {
+    "experiment": ("Experiment",),
     "data": ("DomainDataset", "read_data"),
     "models": ("HDUVA", "Classifier", "Outputs"),
     "train": ("Batch", "Draw", "Method", "Stage", "Step", "evaluate", "fit", "load"),

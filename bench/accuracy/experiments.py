@@ -19,8 +19,8 @@ import fastdg
 from fastdg.cli import main
 from fastdg.data.idx import read_mnist
 from fastdg.data.rotated import rotate
-from fastdg.models.small import lenet
 from fastdg.methods import METHODS
+from fastdg.models.small import lenet
 
 Figures = dict[str, float]
 USUAL = ("val_accuracy", "test_accuracy", "worst_group_accuracy")

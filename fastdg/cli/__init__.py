@@ -1,37 +1,39 @@
-"""The `fastdg` program. Each command is a module with `add_arguments(parser)` and `run(args) -> int`."""
+"""The `fastdg` program. Each command is a module with `main(parser, words) -> int`, which adds its own flags."""
 
-import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
-from fastdg.cli import check, compare, data, domainlab, predict, train
-from fastdg.cli.errors import MISTAKES, Parser, fail
+from fastdg.cli import console
+from fastdg.cli.errors import MISTAKES, Parser, fail, is_a_bug
 
 COMMANDS = {
-    "train": (train, "train a model on some domains and test it on others"),
-    "data": (data, "show what the readers see in a data set"),
-    "predict": (predict, "classify inputs with a run's model"),
-    "compare": (compare, "train each method with each domain held out, and tabulate the accuracies"),
-    "check": (check, "try each back end on this machine against the reference"),
+    "train": "train a model on some domains and test it on others",
+    "data": "show what the readers see in a data set",
+    "predict": "classify inputs with a run's model",
+    "compare": "train each method with each domain held out, and tabulate the accuracies",
+    "check": "try each back end on this machine against the reference",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
+    console.escape_what_cannot_be_encoded()
     parser = Parser(prog="fastdg", description="Fast domain generalization for PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, (module, summary) in COMMANDS.items():
-        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    parsers = {name: commands.add_parser(name, help=text, description=text) for name, text in COMMANDS.items()}
     words = list(sys.argv[1:] if argv is None else argv)
+    name = parser.parse_args(words[:1]).command
     try:
-        args = parser.parse_args(domainlab.translate(words) if words[:1] == ["train"] else words)
-        status: int = COMMANDS[args.command][0].run(args)
+        status: int = import_module(f"fastdg.cli.{name}").main(parsers[name], words[1:])
     except KeyboardInterrupt:
-        print("fastdg: interrupted", file=sys.stderr)
+        console.say("fastdg: interrupted", sys.stderr)
         return 130
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        console.discard(sys.stdout)
         return 0
     except MISTAKES as error:
-        return fail(words[0], error, status=2)
+        if is_a_bug(error):
+            raise
+        return fail(name, error, status=2)
     return status

@@ -58,6 +58,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], help="try this device only (default: all there are)")
 
 
+def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
+    add_arguments(parser)
+    return run(parser.parse_args(words))
+
+
 def run(args: argparse.Namespace) -> int:
     print(", ".join(f"{package} {version}" for package, version in versions().items()))
     if reason := _backends.why_not("native", torch.device("cpu")):

@@ -1,12 +1,13 @@
 """`fastdg compare`."""
 
 import argparse
-import copy
-import json
 import re
 import shlex
 import statistics
 import sys
+from collections.abc import Callable
+from contextlib import closing
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,113 +15,194 @@ from fastdg._random import seed_for
 from fastdg._settings import check_number
 from fastdg._text import aligned, as_csv, markdown, printable
 from fastdg.cli import train
-from fastdg.cli.data_flags import request_from
+from fastdg.cli.console import note, say
 from fastdg.cli.errors import Parser
-from fastdg.cli.method_flags import add_method_arguments, build_method
-from fastdg.data.readers import read_task
+from fastdg.cli.flags import Flags
+from fastdg.data.task import Task
+from fastdg.experiment import Experiment
+from fastdg.experiment.config import Config, as_yaml, layered, read_config
+from fastdg.experiment.job import Job, prepare
+from fastdg.experiment.method_choice import find_method
+from fastdg.experiment.reading import read
+from fastdg.experiment.recipes import before_reading
+from fastdg.experiment.section import Section
+from fastdg.experiment.stored import stored_config, stored_results
 from fastdg.methods import METHODS
+from fastdg.train import Method, identity
 from fastdg.train.ranks import launched
-from fastdg.train.rundir import RESULTS
+from fastdg.train.rundir import CHECKPOINT, METRICS, PREVIOUS
 
 FIGURES = {"test_accuracy": "accuracy", "worst_group_accuracy": "worst-group accuracy"}
 OWN_TEST_SET = "test set"
+SHARED = "compare.yaml"  # the settings that were given for all methods
+EACH_RUNS_OWN = ("seed", "test_domains", "train_domains")
 
 Scores = dict[str, dict[str, dict[int, dict[str, float]]]]  # method -> column -> seed -> figure
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "--methods", nargs="+", required=True, metavar="M",
-        help=f'of {", ".join(METHODS)}; one may bring flags of its own, in quotes: "matchdg --matching balanced"',
-    )  # fmt: skip
-    add("--seeds", type=int, default=3, metavar="N", help="runs with the seeds 0 to N - 1 (default: %(default)s)")
-    add("--out", type=Path, metavar="DIR", help="for the runs and the tables (default: runs/compare-<data>)")
-    train.add_run_arguments(parser)
-    add_method_arguments(parser, choice=False)
+def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
+    early = _own_parser(parser.prog, required=False).parse_known_args(words)[0]
+    kinds = {spec: find_method(next(iter(shlex.split(spec)), spec)) for spec in early.methods or ()}
 
+    def flags_for(kind: type[Method] | None) -> Flags:
+        flags = Flags(parser.prog, parser.description, parents=[_own_parser(parser.prog, required=True)])
+        flags.add_section("data")
+        flags.add_section("model")
+        flags.add_section("training", leave_out=["seed"])
+        flags.add_methods(kind, list(kinds.values()))
+        return flags
 
-def run(args: argparse.Namespace) -> int:
+    flags = flags_for(None)
+    given = flags.read(words)[0]
     if launched():
         raise ValueError("compare runs in one process; start it without torchrun")
-    check_number("--seeds", args.seeds, whole=True, at_least=1)
-    variants = {spec: _variant(args, spec) for spec in args.methods}
-    out, held_out = args.out or Path("runs") / f"compare-{_folder(Path(args.data).stem)}", _held_out(args)
-    jobs = [(spec, column, seed) for spec in variants for column in held_out for seed in range(args.seeds)]
+    check_number("--seeds", early.seeds, whole=True, at_least=1)
+    file = read_config(early.config) if early.config else {}
+    source = flags.experiment(file | {"method": {}}, given).data.source
+    out = early.out or Path("runs") / f"compare-{_folder(Path(source).stem)}"
+    before = read_config(out / SHARED) if (out / SHARED).is_file() else {}
 
-    def arguments(spec: str, column: str, seed: int) -> argparse.Namespace:
-        own = copy.copy(variants[spec])
-        own.seed, own.out, own.test_domains = (
-            seed,
-            out / _folder(spec) / _folder(column) / f"seed-{seed}",
-            held_out[column],
-        )
-        if own.train_domains and own.test_domains:
-            own.train_domains = [name for name in own.train_domains if name not in own.test_domains]
-        return own
+    variants = {}
+    for spec, kind in kinds.items():
+        name, *its_flags = shlex.split(spec)
+        if {word.partition("=")[0] for word in its_flags} & {"--data", "--test-domains", "--out", "--seed"}:
+            raise ValueError(f"{spec!r} cannot have its own --data, --test-domains, --out or --seed")
+        flags = flags_for(kind)
+        own, rest = flags.read([*words, *its_flags])
+        note(f"{flag} has no effect on {kind.flag}" for flag in rest["unused"])
+        asked = layered(file, {"method": {"name": name}})
+        base = layered(before, _stored_recipe(out, spec, layered(asked, own)), asked)
+        train.announce_files(layered(base, own), words)
+        variants[spec] = flags.experiment(base, own)
+
+    shared: Config = layered(before, file, given) | {"method": {}}
+    first = next(iter(variants.values()))
+    columns = _held_out(Experiment({"source": first.data.source} | shared["data"]))
+    runs = {
+        (spec, column, seed): _one_run(experiment, columns[column], seed)
+        for spec, experiment in variants.items()
+        for column in columns
+        for seed in range(early.seeds)
+    }
+    folders = {key: out / _folder(key[0]) / _folder(key[1]) / f"seed-{key[2]}" for key in runs}
+    read_once = lru_cache(maxsize=1)(read)
 
     # A method that cannot use the data, or runs made with other settings, must not come to light hours in.
-    for spec in variants:
-        finished = [job for job in jobs if job[0] == spec and (arguments(*job).out / RESULTS).exists()]
-        _check(arguments(*(finished or [(spec, next(iter(held_out)), 0)])[0]), bool(finished))
+    finished, tried = {}, set()
+    for key, experiment in runs.items():
+        if key[0] not in tried or folders[key].exists():
+            tried.add(key[0])
+            with closing(_prepare(experiment, read_once)) as job:
+                finished[key] = _checked_results(job, folders[key])
+    out.mkdir(parents=True, exist_ok=True)
+    (out / SHARED).write_text(as_yaml(shared), encoding="utf-8")
 
-    scores: Scores = {spec: {column: {} for column in held_out} for spec in variants}
+    scores: Scores = {spec: {column: {} for column in columns} for spec in variants}
     failed = 0
-    for number, (spec, column, seed) in enumerate(jobs, 1):
-        own = arguments(spec, column, seed)
-        done = (own.out / RESULTS).exists()
-        print(
-            printable(f"[{number}/{len(jobs)}] {spec}, {column}, seed {seed}{': finished before' * done}"),
-            file=sys.stderr,
-        )
-        if done or train.run(own, verbose=False) == 0:
-            scores[spec][column][seed] = json.loads((own.out / RESULTS).read_text(encoding="utf-8"))
-        else:
+    for number, (key, experiment) in enumerate(runs.items(), 1):
+        (spec, column, seed), results = key, finished.get(key)
+        state = ": finished before" if results else ""
+        say(printable(f"[{number}/{len(runs)}] {spec}, {column}, seed {seed}{state}"), sys.stderr)
+        if results is None:
+            with closing(_prepare(experiment, read_once)) as job:
+                job.open(folders[key], resume=True)
+                note(job.notes)
+                results = train.finish(job, "compare")
+        if results is None:
             failed += 1
-
-    tables = {title: _table(scores, figure, args.seeds) for figure, title in FIGURES.items()}
-    caption = f"Test {{}} in percent: mean ± standard deviation over {args.seeds} seed(s)"
-    page = "\n".join(f"{caption.format(title)}\n\n{markdown(table)}" for title, table in tables.items())
-    (out / "compare.md").write_text(page, encoding="utf-8")
-    (out / "compare.csv").write_text(as_csv(_records(scores, args.seeds)), encoding="utf-8")
-    for title, table in tables.items():
-        print(f"\n{caption.format(title)}\n{aligned(table)}")
-    print(f"\nwrote {out / 'compare.md'} and {out / 'compare.csv'}" + f"; {failed} run(s) failed" * bool(failed))
+        else:
+            note(results.get("warnings", ()), "warning")
+            scores[spec][column][seed] = results
+    _tabulate(scores, early.seeds, out)
+    say(f"\nwrote {out / 'compare.md'} and {out / 'compare.csv'}" + (f"; {failed} run(s) failed" if failed else ""))
     return int(failed > 0)
 
 
-def _variant(args: argparse.Namespace, spec: str) -> argparse.Namespace:
-    """The shared flags, with one method's own on top."""
-    train.add_arguments(parser := Parser(prog="fastdg compare"))
-    own = parser.parse_args(["--method", *shlex.split(spec)], copy.deepcopy(args))
-    if any(getattr(own, name) != getattr(args, name) for name in ("data", "test_domains", "out")) or own.seed:
-        raise ValueError(f"{spec!r} cannot have its own --data, --test-domains, --out or --seed")
-    own.resume = True
-    build_method(own, {})
-    return own
+def _own_parser(prog: str, required: bool) -> Parser:
+    parser = Parser(prog=prog, add_help=False)
+    add = parser.add_argument
+    add(
+        "--methods",
+        nargs="+",
+        required=required,
+        metavar="M",
+        help=f"of {', '.join(METHODS)}, or FILE.py:CLASS; one may bring flags of its own, in quotes: "
+        '"matchdg --matching balanced"',
+    )
+    add("--seeds", type=int, default=3, metavar="N", help="runs with the seeds 0 to N - 1 (default: 3)")
+    add("--config", metavar="FILE", help=train.CONFIG_HELP)
+    add("--out", type=Path, metavar="DIR", help="for the runs and the tables (default: runs/compare-<data>)")
+    return parser
 
 
-def _held_out(args: argparse.Namespace) -> dict[str, list[str] | None]:
+def _stored_recipe(out: Path, spec: str, asked: Config) -> Config:
+    """The settings of one stored run of this method, to which all its runs are then held.
+
+    A method that is new to the folder takes those of a plain built-in one, unless it is asked to differ from them.
+    """
+
+    def first_of(name: str) -> Config:
+        runs = sorted(out.joinpath(_folder(name)).glob("*/seed-*"))
+        configs = filter(None, map(stored_config, runs))
+        config = next(configs, {})
+        if config and "source" not in config["data"]:  # An unfinished run of fastdg 0.1.0 does not know it.
+            config = next((other for other in configs if "source" in other["data"]), config)
+        return {title: {k: v for k, v in values.items() if k not in EACH_RUNS_OWN} for title, values in config.items()}
+
+    if own := first_of(spec):
+        return own
+    other: Config = next(filter(None, map(first_of, METHODS)), {}) | {"method": {}}
+    differs = any(other[title].get(key, value) != value for title in other for key, value in asked[title].items())
+    return {} if differs else other
+
+
+def _held_out(shared: Experiment) -> dict[str, list[str] | None]:
     """Each of --test-domains in turn; else the data's own test set; else each domain in turn."""
-    everything = copy.copy(args)
-    everything.train_domains = None if args.test_domains else args.train_domains
-    for name in args.test_domains or [None]:
-        everything.test_domains = name and [name]
-        task = read_task(args.data, request_from(everything))
-    if not args.test_domains and len(task.test):
+    unchecked = shared.updated(data={"check_inputs": False, "skip_bad_images": False})
+    if names := shared.data.test_domains:
+        for name in names:
+            read(unchecked.updated(data={"test_domains": [name], "train_domains": None}).data)
+    elif len((task := read(unchecked.data)).test):
         return {OWN_TEST_SET: None}
-    return {str(name): [str(name)] for name in args.test_domains or task.train.present_domains()}
+    else:
+        names = task.train.present_domains()
+    return {str(name): [str(name)] for name in names}
 
 
-def _check(own: argparse.Namespace, finished: bool) -> None:
-    training = train.prepare(own)[0]
-    if finished:
-        try:
-            training.open(own.out, resume=True)
-        except ValueError as error:
-            raise ValueError(f"{own.out} was run before, and {error}; choose another --out") from error
-        finally:
-            training.close()
+def _one_run(experiment: Experiment, held_out: list[str] | None, seed: int) -> Experiment:
+    sources = experiment.data.train_domains
+    if sources and held_out:
+        sources = [name for name in sources if str(name) not in held_out]
+    return experiment.updated(data={"test_domains": held_out, "train_domains": sources}, training={"seed": seed})
+
+
+def _prepare(experiment: Experiment, read_data: Callable[[Section], Task]) -> Job:
+    experiment = before_reading(experiment)
+    return prepare(experiment, read_data(experiment.data))
+
+
+def _checked_results(job: Job, folder: Path) -> dict[str, Any] | None:
+    """The results of the run in `folder`, if it has nothing left to train. One with other settings raises."""
+    results = stored_results(folder)
+    try:
+        if results and not any((folder / name).exists() for name in (CHECKPOINT, PREVIOUS)):
+            now = {name: value for name, value in job.run.config.items() if name not in identity.MAY_CHANGE}
+            identity.require_same(results["config"], identity.plain(now), "its results")
+        elif any((folder / name).exists() for name in (METRICS, CHECKPOINT, PREVIOUS)):
+            job.open(folder, resume=True)
+    except ValueError as error:
+        raise ValueError(f"{folder} was run before, and {error}; choose another --out") from error
+    return results if results and results["config"]["epochs"] == job.experiment.training.epochs else None
+
+
+def _tabulate(scores: Scores, seeds: int, out: Path) -> None:
+    tables = {title: _table(scores, figure, seeds) for figure, title in FIGURES.items()}
+    caption = f"Test {{}} in percent: mean ± standard deviation over {seeds} seed(s)"
+    page = "\n".join(f"{caption.format(title)}\n\n{markdown(table)}" for title, table in tables.items())
+    (out / "compare.md").write_text(page, encoding="utf-8")
+    (out / "compare.csv").write_text(as_csv(_records(scores, seeds)), encoding="utf-8")
+    for title, table in tables.items():
+        say(f"\n{caption.format(title)}\n{aligned(table)}")
 
 
 def _folder(name: str) -> str:

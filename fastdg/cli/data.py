@@ -6,26 +6,23 @@ import json
 import torch
 
 from fastdg._text import aligned, printable
-from fastdg.cli.data_flags import SOURCES, add_data_arguments, request_from, skipped_notes
-from fastdg.data.inspection import bad_inputs, without
-from fastdg.data.readers import read_task
+from fastdg.cli.flags import Flags
+from fastdg.experiment.reading import read, skipped_notes
+from fastdg.experiment.schema import SOURCES
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="NAME|PATH", help=SOURCES)
-    parser.add_argument("--json", action="store_true", help="print JSON, with every skipped file")
-    add_data_arguments(parser)
-
-
-def run(args: argparse.Namespace) -> int:
-    task = read_task(args.data, request_from(args))
-    if args.skip_bad_images:
-        task = without(task, bad_inputs(task, skip=True))
+def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
+    flags = Flags(parser.prog, parser.description)
+    flags.add_argument("source", metavar="NAME|PATH", help=SOURCES)
+    flags.add_argument("--json", action="store_true", help="print JSON, with every skipped file")
+    flags.add_section("data", leave_out=["source", "image_size", "augment", "check_inputs"])
+    given, own = flags.read(words)
+    task = read(flags.experiment({"data": {"source": own["source"], "check_inputs": False}}, given).data)
     classes, names, parts = task.train.classes, task.train.domain_names, task.parts()
     groups = torch.cat([part.groups() for part in parts.values()])
     table = groups.bincount(minlength=len(classes) * len(names)).view(len(classes), len(names)).T.tolist()
     counts = {name: dict(zip(classes, row, strict=True)) for name, row in zip(names, table, strict=True) if any(row)}
-    if args.json:
+    if own.get("json"):
         summary = {
             "counts": counts,
             "splits": {name: len(part) for name, part in parts.items()},

@@ -1,6 +1,7 @@
 """DomainLab's spellings of `fastdg train`'s flags, translated into ours."""
 
 import argparse
+from collections.abc import Iterable
 
 from fastdg.cli.errors import Parser
 from fastdg.data.dataset import NameOrIndex
@@ -23,20 +24,26 @@ RENAMED = {
     },
 }
 DOMAINS = {"--te_d": "--test-domains", "--tr_d": "--train-domains"}
+FLAGS = (*RENAMED, *DOMAINS, "--trainer", "--epos", "--debug")
 TRAINERS = {"basic": "erm", "matchdg": "matchdg"}
 LACKING = (  # of DomainLab 0.7.1
-    "config es nocu gen keep_model epos_min epo_te warmup nb4reg_over_task_ratio dmem no_dump tpath npath_dom "
+    "es nocu gen keep_model epos_min epo_te warmup nb4reg_over_task_ratio dmem no_dump tpath npath_dom "
     "npath_argna2val nname_argna2val nname_dom apath exptag aggtag agg_partial_bm gen_plots outp_dir opt lr_scheduler "
     "param_idx msel acon val_threshold split san_check san_num loglevel shuffling_off nperm pperm jigen_ppath grid_len "
     "gamma_d dial_steps_perturb dial_noise_scale dial_lr dial_epsilon layers2extract_feats"
 )
 
 
+def refuse_lacking(words: list[str], ours: Iterable[str]) -> None:
+    """A user's method may have a setting with one of those names, which is then among `ours`."""
+    flags = {word.partition("=")[0] for word in words} - set(ours)
+    if lacking := [name for name in LACKING.split() if f"--{name}" in flags]:
+        raise ValueError(f"DomainLab's --{lacking[0]} has no counterpart in fastdg")
+
+
 def translate(words: list[str]) -> list[str]:
     """A `train` command with DomainLab's flags rewritten. One that has none comes back as it is."""
     flags = {word.partition("=")[0] for word in words}
-    if lacking := [name for name in LACKING.split() if f"--{name}" in flags]:
-        raise ValueError(f"DomainLab's --{lacking[0]} has no counterpart in fastdg")
     parser = Parser(prog="fastdg train", add_help=False)
     for flag in RENAMED:
         parser.add_argument(flag)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from fastdg._text import as_csv, printable
-from fastdg.cli.data_flags import skipped_notes
+from fastdg._text import as_csv
+from fastdg.cli.console import note
 from fastdg.data import DomainDataset, tables
 from fastdg.data.arrays import holds_arrays, load_arrays
 from fastdg.data.folders import files_under
@@ -21,14 +21,22 @@ from fastdg.data.lists import lines_of
 from fastdg.data.preprocess import Preprocess
 from fastdg.data.task import Request
 from fastdg.data.textfiles import existing, find_root
+from fastdg.experiment.reading import skipped_notes
+from fastdg.models.storage import executed_files
 from fastdg.train import load
 from fastdg.train.evaluation import infer
+from fastdg.train.rundir import MODEL
 from fastdg.train.runtime import Runtime
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run_dir", type=Path, metavar="RUN_DIR", help="a folder that fastdg train wrote")
+    add(
+        "run_dir",
+        type=Path,
+        metavar="RUN_DIR",
+        help="a folder that fastdg train wrote; if its backbone was a Python file, the copy in the folder is executed",
+    )
     add(
         "path",
         type=Path,
@@ -53,7 +61,12 @@ class _Images(Dataset[Tensor]):
         return self.preprocess(self.paths[index])
 
 
-def run(args: argparse.Namespace) -> int:
+def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
+    add_arguments(parser)
+    args = parser.parse_args(words)
+    place = args.run_dir.expanduser()
+    if (file := place if place.is_file() else place / MODEL).is_file():
+        note(f"running {path}, the Python file of this run's backbone" for path in executed_files(file))
     model = load(args.run_dir)
     assert isinstance(model.preprocess, Preprocess) and model.classes is not None
     if not args.path.exists():
@@ -104,6 +117,5 @@ def _image_paths(args: argparse.Namespace) -> list[str]:
             [p for i, p in enumerate(paths) if i not in faults],
             list(faults.values()),
         )
-    for note in skipped_notes(skipped):
-        print(f"note: {printable(note)}", file=sys.stderr)
+    note(skipped_notes(skipped))
     return paths

@@ -46,6 +46,13 @@ def about(name: str) -> About:
     return About(steps.crop_size[0], steps.mean, steps.std)
 
 
+def has_weights(name: str) -> bool | None:
+    """Whether the backbone can be asked for pretrained weights. None for a file that does as it likes."""
+    if not is_file(name):
+        return name not in BUILT_IN
+    return True if "pretrained" in inspect.signature(_builder(name)).parameters else None
+
+
 def build_backbone(name: str, shape: Sequence[int], classes: int, pretrained: bool) -> nn.Module:
     """The featurizer `name` for inputs of `shape`. The built-in ones have no pretrained weights."""
     if is_file(name):
@@ -115,16 +122,21 @@ def _from_torchvision(name: str, pretrained: bool) -> nn.Module:
     return network
 
 
-def _from_file(path: str, classes: int, pretrained: bool) -> nn.Module:
-    """`pretrained` is passed on only if the file's function takes it."""
+def _builder(path: str) -> Callable[..., Any]:
     if not Path(path).is_file():
         raise FileNotFoundError(f"the backbone's file {path} does not exist")
     try:
-        function = runpy.run_path(path).get(BUILDER)
+        function: Callable[..., Any] | None = runpy.run_path(path).get(BUILDER)
     except Exception as error:
         raise ValueError(f"{path} raised {type(error).__name__}: {error}") from error
     if not callable(function):
         raise ValueError(f"{path} must define {BUILDER}(dim_y, remove_last_layer)")
+    return function
+
+
+def _from_file(path: str, classes: int, pretrained: bool) -> nn.Module:
+    """`pretrained` is passed on only if the file's function takes it."""
+    function = _builder(path)
     if "pretrained" in inspect.signature(function).parameters and pretrained:
         network = _fetching(path, lambda pretrained: function(classes, True, pretrained=pretrained), True)
     else:

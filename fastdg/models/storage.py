@@ -41,8 +41,7 @@ def encode_model(model: Classifier, blueprint: Blueprint) -> bytes:
     return save(weights, {key: json.dumps(value) for key, value in entries.items()})
 
 
-def read_model(path: Path, model: Classifier | None = None) -> tuple[Classifier, Blueprint]:
-    """Load the weights into `model`, or into one built from the file's blueprint, and put it in eval mode."""
+def read_blueprint(path: Path) -> Blueprint:
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -50,13 +49,26 @@ def read_model(path: Path, model: Classifier | None = None) -> tuple[Classifier,
         raise ValueError(f"{path} is damaged: {error}") from error
     if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
         raise ValueError(f"{path} has format version {version}; this release of fastdg reads {FORMAT_VERSION}")
-    blueprint = Blueprint(**{f.name: json.loads(metadata[f.name]) for f in fields(Blueprint) if f.name in metadata})
+    return Blueprint(**{f.name: json.loads(metadata[f.name]) for f in fields(Blueprint) if f.name in metadata})
+
+
+def _beside(path: Path, blueprint: Blueprint) -> Blueprint:
+    return blueprint.with_backbones(lambda role, name: str(path.with_name(_copy_name(role))) if is_file(name) else name)
+
+
+def executed_files(path: Path) -> list[str]:
+    """The Python files that building the model in `path` runs."""
+    blueprint = _beside(path, read_blueprint(path))
+    others = [name for role, name in (blueprint.hduva or {}).items() if role.endswith("_backbone")]
+    return [name for name in (blueprint.backbone, *others) if name and is_file(name)]
+
+
+def read_model(path: Path, model: Classifier | None = None) -> tuple[Classifier, Blueprint]:
+    """Load the weights into `model`, or into one built from the file's blueprint, and put it in eval mode."""
+    blueprint = read_blueprint(path)
     if model is None:
-        beside = blueprint.with_backbones(
-            lambda role, name: str(path.with_name(_copy_name(role))) if is_file(name) else name
-        )
         with torch.random.fork_rng(devices=[]):
-            model = beside.build(pretrained=False)
+            model = _beside(path, blueprint).build(pretrained=False)
     try:
         model.load_state_dict(load_file(path))
     except RuntimeError as error:

@@ -14,6 +14,7 @@ from fastdg.train.identity import plain
 FORMAT_VERSION = 1  # of metrics.jsonl and results.json; the model and the checkpoint have their own
 MODEL, METRICS, RESULTS, REPORT = "model.safetensors", "metrics.jsonl", "results.json", "report.html"
 CHECKPOINT, PREVIOUS = "checkpoint.pt", "checkpoint.previous.pt"
+CONFIG, USERS_CONFIG = "config.yaml", "config.previous.yaml"
 LOCK_SECONDS = 10  # The loader workers of a killed run hold its lock until they notice.
 
 
@@ -29,7 +30,8 @@ class RunDirectory:
             self.lock.acquire(LOCK_SECONDS)
         except Timeout:
             raise FileExistsError(f"another process is training in {path}") from None
-        if not resume:
+        self.is_new = not (path / METRICS).exists()
+        if self.is_new or not resume:
             (path / METRICS).touch(exist_ok=False)  # Of two runs that start together, only one gets past this.
 
     @staticmethod
@@ -39,7 +41,10 @@ class RunDirectory:
         held = [file for name in (MODEL, METRICS, RESULTS, CHECKPOINT, PREVIOUS) if (file := path / name).exists()]
         if held and not resume:
             raise FileExistsError(f"{path} already holds a run; resume it, or choose another output folder")
-        if any(file.stat().st_size for file in held) and not {CHECKPOINT, PREVIOUS} & {file.name for file in held}:
+        written = {file.name for file in held if file.stat().st_size}
+        if written == {MODEL} and path / METRICS in held:  # Its first checkpoint failed, so it starts afresh.
+            return
+        if written and not {CHECKPOINT, PREVIOUS} & {file.name for file in held}:
             raise FileExistsError(f"{path} holds a run with no {CHECKPOINT} to resume from; choose another folder")
 
     def close(self) -> None:
@@ -47,19 +52,16 @@ class RunDirectory:
         (self.path / ".lock").unlink(missing_ok=True)
 
     def read_checkpoint(self) -> dict[str, Any] | None:
-        latest, previous = self.path / CHECKPOINT, self.path / PREVIOUS
-        if not latest.exists():
-            return checkpoint.read(previous) if previous.exists() else None
-        try:
-            return checkpoint.read(latest)
-        except ValueError as error:
-            if previous.exists():
-                raise ValueError(f"{error}; delete it to resume from {PREVIOUS}") from error
-            raise
+        return read_checkpoint(self.path)
 
     def write_checkpoint(self, contents: dict[str, Any]) -> None:
-        """The one before is kept, in case this one is damaged later."""
+        """The one before is kept, in case this one is damaged later. A run that goes on loses its old results."""
         self._replace(CHECKPOINT, lambda file: checkpoint.write(contents, file), keep_as=PREVIOUS)
+        (self.path / RESULTS).unlink(missing_ok=True)
+
+    def write_config(self, text: str) -> None:
+        """A file of that name that was here before the run is the user's, and is kept."""
+        self._replace(CONFIG, lambda file: file.write(text.encode()), keep_as=USERS_CONFIG if self.is_new else None)
 
     def write_history(self, history: list[dict[str, Any]]) -> None:
         lines = (json.dumps({"format_version": FORMAT_VERSION, **record}) + "\n" for record in history)
@@ -83,11 +85,25 @@ class RunDirectory:
                 write(file)
                 file.flush()
                 os.fsync(file.fileno())
-        except OSError as error:
+        except BaseException as error:
             partial.unlink(missing_ok=True)
+            if not isinstance(error, OSError):
+                raise
             raise OSError(
                 f"cannot write {path}: {error.strerror or error}; the run's other files are intact"
             ) from error
         if keep_as and path.exists():
             path.replace(self.path / keep_as)
         partial.replace(path)
+
+
+def read_checkpoint(folder: Path) -> dict[str, Any] | None:
+    latest, previous = folder / CHECKPOINT, folder / PREVIOUS
+    if not latest.exists():
+        return checkpoint.read(previous) if previous.exists() else None
+    try:
+        return checkpoint.read(latest)
+    except ValueError as error:
+        if previous.exists():
+            raise ValueError(f"{error}; delete it to resume from {PREVIOUS}") from error
+        raise

@@ -11,8 +11,8 @@ from fastdg import ERM, evaluate
 from fastdg.cli import main
 from fastdg.data.readers import read_task
 from fastdg.data.task import Request
-from fastdg.models.storage import read_model
 from fastdg.methods import METHODS
+from fastdg.models.storage import read_model
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +80,7 @@ def test_runs_get_folders_of_their_own(capsys):
 
 def test_a_registered_method_gets_its_flags(monkeypatch, capsys):
     @dataclass(frozen=True)
-    class Mine(ERM):
+    class Mine(ERM, flag="mine"):
         warm_up: int = field(default=1, metadata={"help": "steps"})
 
     monkeypatch.setitem(METHODS, "mine", Mine)
@@ -103,6 +103,18 @@ def test_a_registered_method_gets_its_flags(monkeypatch, capsys):
         ("--data d.npz --backbone cnn", "takes images"),
         ("--data d.npz --backbone resnet18", "pip install timm"),
         ("--data d.npz --image-size 8", "--image-size"),
+        ("--epochs 1.5", "--epochs"),
+        ("--epo 1", "--epo"),
+        ("--schedule steep", "cosine"),
+        ("--average-weights often", "swad"),
+        ("--data d.npz --select rmse", "balanced_accuracy"),
+        ("--data d.npz --val-domains cartoon", "art, photo, sketch"),
+        ("--data d.npz --val-domains art --test-domains art", "both a validation and a test"),
+        ("--data d.npz --mean 1 2", "1 or 8"),
+        ("--std 0", "--std"),
+        ("--tensorboard", "fastdg[tensorboard]"),
+        ("--method absent.py:Mine", "absent.py"),
+        ("--config absent.yaml", "absent.yaml"),
         ("--data d.npz --device abacus", "abacus"),
         ("--tau 0", "tau"),
         ("--epochs 0", "--epochs"),
@@ -119,6 +131,7 @@ def test_a_registered_method_gets_its_flags(monkeypatch, capsys):
 )
 def test_a_mistake_gets_one_line_and_status_2(arrays, capsys, monkeypatch, flags, message):
     monkeypatch.setitem(sys.modules, "timm", None)
+    monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
     np.savez("pickled.npz", **arrays | {"y": arrays["y"].astype(object)})
     np.savez("partial.npz", x=arrays["x"], y=arrays["y"])
     np.savez("nan.npz", **arrays | {"x": arrays["x"] * np.nan})

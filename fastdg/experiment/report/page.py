@@ -9,8 +9,9 @@ import torch.nn.functional as F
 
 from fastdg._markup import Markup, table, tag
 from fastdg._random import generator_for
-from fastdg.cli.report import charts
 from fastdg.data.task import Task
+from fastdg.experiment.report import charts
+from fastdg.objectives import OBJECTIVES
 from fastdg.train.evaluation import Observed
 from fastdg.train.run import Run
 
@@ -38,19 +39,23 @@ MOST_CLASSES, POINTS = 30, 600  # in the confusion matrix; for each split in the
 def render(run: Run, results: dict[str, Any], task: Task) -> str:
     config = results["config"]
     title = f"{config['method']} on {config['data']}" + (f" ({config['tag']})" if config["tag"] else "")
+    metric, classifies = OBJECTIVES[run.data.objective].metrics[0], run.data.objective == "classification"
+    headline = (
+        HEADLINE if metric == "accuracy" else {f"{split}_{metric}": f"{split} {metric}" for split in run.observed}
+    )
     figures = (
-        tag("div", tag("b", f"{results[key]:.1%}"), name)
-        for key, name in HEADLINE.items()
+        tag("div", tag("b", written(key, results[key])), name)
+        for key, name in headline.items()
         if results.get(key) is not None
     )
     split = list(run.observed)[-1]
     sections = {
-        "Accuracy by domain": [_by_domain(results)],
+        f"{'Accuracy' if metric == 'accuracy' else metric} by domain": [_by_domain(results, metric)],
         "Training": _curves(run.history, results["best_epoch"]),
-        f"Confusion matrix ({split})": _confusion(run.observed[split]),
-        "Features": _features(run.observed),
+        f"Confusion matrix ({split})": _confusion(run.observed[split]) if classifies else [],
+        "Features": _features(run.observed) if classifies else [],
         **run.method.report(task.preprocessing),
-        "Measures": [_measures(results)],
+        "Measures": [_measures(results)] if classifies else [],
         "Settings": [
             table(
                 ["setting", "value"], ([k, str(v)] for k, v in (config | results["backends"]).items() if v is not None)
@@ -61,7 +66,7 @@ def render(run: Run, results: dict[str, Any], task: Task) -> str:
         tag("meta", charset="utf-8"),
         tag("meta", name="viewport", content="width=device-width"),
         tag("title", title),
-        tag("style", Markup((files("fastdg.cli.report") / "style.css").read_text(encoding="utf-8"))),
+        tag("style", Markup((files("fastdg.experiment.report") / "style.css").read_text(encoding="utf-8"))),
     ]
     body = (tag("section", tag("h2", name), parts) for name, parts in sections.items() if parts)
     page = tag(
@@ -73,13 +78,23 @@ def render(run: Run, results: dict[str, Any], task: Task) -> str:
     return f"<!doctype html>\n{page}\n"
 
 
-def _by_domain(results: dict[str, Any]) -> Markup:
+def written(name: str, value: float | None) -> str:
+    """A figure as people read it: a share in percent, and one that the data cannot support as a dash."""
+    if value is None:
+        return "-"
+    return f"{value:.1%}" if name.endswith(("accuracy", "overlap", "recall")) else f"{value:.4g}"
+
+
+def _by_domain(results: dict[str, Any], metric: str) -> Markup:
+    def bar(value: float | None) -> str:
+        return charts.bar(value) if metric == "accuracy" and value is not None else ""
+
     rows = (
-        [split, domain, f"{score['samples']:,}", f"{score['accuracy']:.1%}", charts.bar(score["accuracy"])]
+        [split, domain, f"{score['samples']:,}", written(metric, score[metric]), bar(score[metric])]
         for split, scores in reversed(results["splits"].items())
         for domain, score in (scores["domains"].items() if scores else ())
     )
-    return table(["split", "domain", "samples", "accuracy", ""], rows)
+    return table(["split", "domain", "samples", metric, ""], rows)
 
 
 def _curves(history: list[dict[str, Any]], kept: int) -> list[Markup]:
@@ -89,11 +104,11 @@ def _curves(history: list[dict[str, Any]], kept: int) -> list[Markup]:
         names = dict.fromkeys(
             name for record in records for name in record if name not in ("stage", "epoch", "val_domains")
         )
-        curves = {name: {r["epoch"]: r[name] for r in records if name in r} for name in names}
+        curves = {name: {r["epoch"]: r[name] for r in records if r.get(name) is not None} for name in names}
         for name, points in curves.items():
             repeats = name == "loss" and list(curves.values()).count(points) > 1  # It has only one term.
             fixed = stage == "classifier" and name in ("match_overlap", "match_recall")
-            if not (repeats or fixed):
+            if points and not (repeats or fixed):
                 parts.append(charts.curve(name.replace("_", " "), points, kept if stage == "classifier" else None))
     return parts
 

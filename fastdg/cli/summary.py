@@ -1,0 +1,62 @@
+"""What `fastdg train` prints before, during and after a run."""
+
+from typing import Any
+
+from fastdg._text import aligned, printable
+from fastdg.experiment.job import Job
+from fastdg.experiment.report import written
+from fastdg.objectives import OBJECTIVES, merit
+from fastdg.train.selection import Record
+
+MOST_DOMAINS, WORST_SHOWN = 20, 5  # A split with more domains than the first shows only its worst.
+
+
+def opening(job: Job) -> str:
+    run, config = job.run, job.run.config
+    parts = [
+        f"{config['method']} with {config['backbone']} on {config['data']}: {len(run.data)} training samples",
+        f"{len(run.data.classes)} classes" if run.data.objective == "classification" else run.data.objective,
+        config["device"],
+        config["precision"],
+    ]
+    if run.ranks.world > 1:
+        parts.append(f"{run.ranks.world} ranks")
+    resuming = f"; resuming in the {run.loop.stage.name} stage" if run.loop else ""
+    return f"{printable(', '.join(parts))}{resuming}\n{_recipe(job)}"
+
+
+def _recipe(job: Job) -> str:
+    training, steps = job.experiment.training, job.blueprint.preprocessing
+    assert steps is not None
+
+    def numbers(values: list[float]) -> str:
+        shown = " ".join(f"{value / (steps['white'] or 1):.3g}" for value in values[:3])
+        return f"{shown} ..." if len(values) > 3 else shown
+
+    head = f" ({training.head_lr:g} for the head)" if training.head_lr else ""
+    frozen = ", batch norm frozen" if training.freeze_batch_norm else ""
+    normalisation = f"mean {numbers(steps['mean'])} and std {numbers(steps['std'])}"
+    return f"learning rate {training.lr:g}{head}{frozen}; inputs normalised by {normalisation}"
+
+
+def epoch(record: Record) -> str:
+    figures = (f"{name} {value:.4g}" for name, value in record.items() if isinstance(value, float))
+    return printable(f"{record['stage']} {record['epoch']}: {', '.join(figures)}")
+
+
+def closing(results: dict[str, Any]) -> str:
+    config = results["config"]
+    metric = OBJECTIVES[config["objective"]].metrics[0]
+    rows: list[tuple[object, ...]] = [("split", "domain", "samples", metric)]
+    for split, scores in results["splits"].items():
+        domains = list(scores["domains"].items()) if scores else []
+        if len(domains) > MOST_DOMAINS:
+            samples = sum(own["samples"] for _, own in domains)
+            worst = sorted(domains, key=lambda item: (item[1][metric] is None, merit(metric, item[1][metric])))
+            label = f"(all {len(domains):,}; the worst follow)"
+            domains = [(label, {"samples": samples, metric: scores[metric]}), *worst[:WORST_SHOWN]]
+        rows += [(split, name, own["samples"], written(metric, own[metric])) for name, own in domains]
+    keys = [f"{split}_{name}" for name in dict.fromkeys([metric, config["select"]]) for split in ("val", "test")]
+    keys += ["worst_group_accuracy", "match_overlap", "match_recall"]
+    figures = (f"{key.replace('_', ' ')} {written(key, results[key])}" for key in keys if results.get(key) is not None)
+    return f"{aligned(rows, left=2)}\n\nepoch {results['best_epoch']}: {', '.join(figures)}"

@@ -1,0 +1,109 @@
+"""The defaults that depend on the data and the backbone. Each function fills in only what an experiment leaves out."""
+
+from typing import Any
+
+from fastdg.data.dataset import NameOrIndex
+from fastdg.data.loading import input_shape
+from fastdg.data.readers import holds_image_files
+from fastdg.data.statistics import channel_statistics
+from fastdg.data.task import Task
+from fastdg.experiment.experiment import Experiment
+from fastdg.experiment.method_choice import DEFAULT_METHOD, setting_key
+from fastdg.experiment.schema import FILES_BACKBONE, HDUVAParts, Training
+from fastdg.experiment.section import Section, options_of
+from fastdg.models.backbones import about, has_weights
+from fastdg.models.blueprint import Blueprint
+from fastdg.models.small import BUILT_IN
+from fastdg.objectives import OBJECTIVES
+
+FINE_TUNING = {"lr": 1e-4, "head_lr": 3e-3}
+
+
+def before_reading(experiment: Experiment) -> Experiment:
+    """The reader of image files must be told a size, which is the backbone's."""
+    if not holds_image_files(experiment.data.source):
+        return experiment
+    backbone = experiment.model.backbone or FILES_BACKBONE
+    size = experiment.data.image_size or about(backbone).size
+    return experiment.updated(data={"image_size": size}, model={"backbone": backbone})
+
+
+def resolve(experiment: Experiment, task: Task) -> Experiment:
+    """With every setting given. None stays where it means a rule, such as the method's own batch size."""
+    model = _model(experiment.model, task)
+    name, kind = experiment.method.name or DEFAULT_METHOD, experiment.method.kind
+    method = experiment.method.settings.complete() | task.defaults.get(name, {}) | dict(experiment.method.settings)
+    return experiment.updated(
+        data=_data(experiment.data, task),
+        model=model,
+        method={"name": name, **{setting_key(key): method[key] for key in options_of(kind)}},
+        training=_training(experiment.training, model, task),
+    )
+
+
+def _data(data: Section, task: Task) -> dict[str, Any]:
+    values = data.complete()
+    for key, part in (("train_domains", task.train), ("test_domains", task.test)):
+        if any(isinstance(name, NameOrIndex) for name in values[key] or ()):  # A file cannot tell an index from a name.
+            values[key] = part.present_domains()
+    return values
+
+
+def _model(model: Section, task: Task) -> dict[str, Any]:
+    values, small = model.complete(), "cnn" if len(input_shape(task.train)) == 3 else "mlp"
+    for key in ("backbone", "topic_backbone", "domain_backbone") if model.kind == "hduva" else ("backbone",):
+        values[key] = values[key] or small
+    if values["pretrained"] is None and has_weights(values["backbone"]):
+        values["pretrained"] = True
+    return values
+
+
+def _training(training: Section, model: dict[str, Any], task: Task) -> dict[str, Any]:
+    usual = {name: value for name, value in task.defaults.items() if name in options_of(Training)}
+    pretrained = False if model["backbone"] in BUILT_IN else model["pretrained"]
+    # Of a file that does not say, the lower rate is the safe one: it only slows new weights, and the higher ruins old.
+    if pretrained is not False and "lr" not in training:
+        usual |= FINE_TUNING
+    values = training.complete() | {"freeze_batch_norm": bool(pretrained)} | usual | dict(training)
+    return values | {"select": values["select"] or OBJECTIVES[task.train.objective].metrics[0]}
+
+
+def blueprint_for(model: Section, task: Task) -> Blueprint:
+    """Of a resolved experiment's model."""
+    shape = input_shape(task.train)
+    steps = task.preprocessing | _normalisation(model, task, shape[0])
+    hduva = {name: model[name] for name in options_of(HDUVAParts)} if model.kind == "hduva" else None
+    return Blueprint(task.train.classes, shape, model.backbone, steps, hduva, task.train.objective)
+
+
+def _normalisation(model: Section, task: Task, channels: int) -> dict[str, list[float]]:
+    """What was given; else a backbone's own, for RGB of a known range; else the training domains'."""
+    white, own = task.preprocessing["white"], about(model.backbone)
+    if own.mean and own.std and white and channels == len(own.mean):
+        mean, std = [white * m for m in own.mean], [white * s for s in own.std]
+    else:
+        mean, std = channel_statistics(task.train)
+    result = {"mean": mean, "std": std}
+    for name in result:
+        if given := model[name]:
+            if len(given) not in (1, channels):
+                raise ValueError(f"--{name} takes 1 or {channels} numbers for these inputs, got {len(given)}")
+            result[name] = [(white or 1) * value for value in given] * (channels // len(given))
+    return result
+
+
+def model_notes(model: Section) -> list[str]:
+    """What the user should know about a resolved experiment's model."""
+    notes = []
+    if model.kind != "hduva":
+        changed = [name for name, option in options_of(HDUVAParts).items() if model[name] != option.default]
+        notes += [f"--{name.replace('_', '-')} has no effect without --model hduva" for name in changed]
+    if not model.pretrained and has_weights(model.backbone) is None:
+        if model.pretrained is None:
+            notes.append(
+                f"{model.backbone} does not say whether its weights are pretrained; "
+                "--pretrained or --no-pretrained picks the rate and the batch norm that suit them"
+            )
+        else:
+            notes.append(f"--no-pretrained sets only the recipe: {model.backbone} has no argument `pretrained`")
+    return notes
