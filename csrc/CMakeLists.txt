@@ -68,7 +68,7 @@ if(FASTDG_CUDA AND CMAKE_CUDA_COMPILER)
 endif()
 if(known MATCHES "sm_90")
   enable_language(CUDA)
-  target_sources(_C PRIVATE cuda/mix.cu)
+  target_sources(_C PRIVATE cuda/augment.cu cuda/mix.cu)
   target_compile_definitions(_C PRIVATE FASTDG_CUDA)
   set_target_properties(_C PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden
                                       CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")

@@ -1,6 +1,7 @@
 // fastdg._C. It takes raw addresses from Python code that has checked them, so it links to no part of torch and one
 // build serves every version of it.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
@@ -9,11 +10,13 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "augment.cuh"
 #include "cpu/passes.h"
 #include "cpu/runtime.h"
 
 namespace nb = nanobind;
 using namespace fastdg;
+using namespace nb::literals;
 
 namespace {
 
@@ -71,9 +74,28 @@ void mix_on_host(const MixArgs& args, bool as_gpu, int threads) {
   });
 }
 
+void augment_on_host(const AugmentArgs& args, bool as_gpu, int threads) {
+  for (int64_t i = 0; i < args.rows; ++i)
+    if (!args.in_range(i)) throw std::out_of_range("an index is out of range");
+  if (!args.rows) return;
+  if (!as_gpu) return passes->augment(args, threads);
+  with_out_type(args, [&](auto out) {
+    using Pieces = AugmentPieces;
+    for (int64_t i = 0; i < args.rows; ++i)
+      for (int piece = 0; piece < Pieces::in_an_image(args); ++piece) {
+        Pieces::Shared shared;
+        for (int thread = 0; thread < Pieces::kThreads; ++thread) Pieces::find_terms(args, i, thread, shared);
+        for (int thread = 0; thread < Pieces::kThreads; ++thread) Pieces::add_terms(thread, shared);
+        for (int thread = 0; thread < Pieces::kThreads; ++thread)
+          Pieces::write<decltype(out)>(args, i, piece, thread, shared);
+      }
+  });
+}
+
 }  // namespace
 
 #ifndef FASTDG_CUDA
+void fastdg::augment_on_gpu(const AugmentArgs&, int device, void*) { throw std::runtime_error(why_not_gpu(device)); }
 void fastdg::mix_on_gpu(const MixArgs&, int device, void*) { throw std::runtime_error(why_not_gpu(device)); }
 const char* fastdg::why_not_gpu(int) { return "fastdg was built without CUDA; reinstall it with nvcc on the PATH"; }
 #endif
@@ -167,6 +189,23 @@ NB_MODULE(_C, m) {
         device <= kHost ? mix_on_host(args, device == kHostAsGpu, threads) : mix_on_gpu(args, device, at<void>(stream));
       },
       WithoutGil());
+  m.def(
+      "augment",
+      [](Address source, std::array<int64_t, 4> shape, std::array<int64_t, 4> strides, Address first, Address second,
+         Address first_views, Address second_views, Address lam, std::array<float, 3> scale, std::array<float, 3> shift,
+         Address out, int dtype, int64_t rows, int size, int device, Address stream, int threads) {
+        // clang-format off
+        const AugmentArgs args{at<uint8_t>(source), shape[0], strides[0], strides[1], strides[2], strides[3],
+                               int(shape[1]), int(shape[2]), int(shape[3]), at<int64_t>(first), at<int64_t>(second),
+                               at<View>(first_views), at<View>(second_views), at<float>(lam),
+                               {scale[0], scale[1], scale[2]}, {shift[0], shift[1], shift[2]},
+                               at<void>(out), Dtype(dtype), rows, size};
+        // clang-format on
+        if (device <= kHost) return augment_on_host(args, device == kHostAsGpu, threads);
+        augment_on_gpu(args, device, at<void>(stream));
+      },
+      "source"_a, "shape"_a, "strides"_a, "first"_a, "second"_a, "first_views"_a, "second_views"_a, "lam"_a, "scale"_a,
+      "shift"_a, "out"_a, "dtype"_a, "rows"_a, "size"_a, "device"_a, "stream"_a, "threads"_a, WithoutGil());
   m.def("why_not_gpu", [](int device) {
     const char* reason = why_not_gpu(device);
     return reason ? nb::object(nb::str(reason)) : nb::none();

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 _Rows = tuple[int, int, int, int, int, int]
 
@@ -59,5 +59,24 @@ def mix(
     stream: int,
     threads: int,
     /,
+) -> None: ...
+def augment(
+    source: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    first: int,
+    second: int,
+    first_views: int,
+    second_views: int,
+    lam: int,
+    scale: Sequence[float],
+    shift: Sequence[float],
+    out: int,
+    dtype: int,
+    rows: int,
+    size: int,
+    device: int,
+    stream: int,
+    threads: int,
 ) -> None: ...
 def why_not_gpu(device: int, /) -> str | None: ...

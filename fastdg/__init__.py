@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from fastdg import reference
+from fastdg.augmenting import Augment
 from fastdg.losses import coral, grad_reverse, infonce, irm_penalty, match_distance, match_infonce, vrex_penalty
 from fastdg.matching import MatchedRows, match_balanced, match_nearest, match_objects, match_random
 from fastdg.mixing import lisa_partners, mix_gather
@@ -22,6 +23,7 @@ __all__ = [
     "IBIRM",
     "IRM",
     "LISA",
+    "Augment",
     "CORALLoss",
     "Classifier",
     "DomainDataset",

@@ -19,8 +19,9 @@ SERVES: dict[str, tuple[str, ...]] = {
     "match_nearest": ("native", "triton", "faiss", "torch"),
     "match_balanced": ("native", "triton", "torch"),
     "mix_gather": ("native", "torch"),
+    "augment": ("native", "torch"),
 }
-NATIVE_ON_CUDA = ("mix_gather",)
+NATIVE_ON_CUDA = ("mix_gather", "augment")
 CANNOT_LAUNCH = "Triton cannot launch a kernel"
 
 # The back end of each op's latest call, for a run's results.

@@ -13,6 +13,8 @@ from torch import Tensor
 
 import fastdg
 from fastdg import _backends, reference
+from fastdg.augmenting import augment
+from fastdg.augmenting.views import Strengths, draw_views
 
 VALUE_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 1e-3  # relative, by norm, in float32
 WIDTHS = (43, 300)  # narrow and wide features take different kernels, and no tile divides either
@@ -95,6 +97,18 @@ def _images(width: int) -> Arguments:
     return {"source": torch.randn(11, 3, 5, width), "first": first, "second": second, "lam": torch.rand(23)} | channels
 
 
+def _photographs(width: int) -> Arguments:
+    # The narrow width is enlarged. The wide one is shrunk far, to an image of more than one of the GPU's pieces.
+    source, views = (
+        torch.randint(256, (5, 3, 37, width), dtype=torch.uint8),
+        draw_views(12, 37, width, Strengths(grey=0.3)),
+    )
+    views[::2, 1], views[::2, 3] = 0, width
+    mixing = {"second": torch.randint(-1, 5, (6,)), "second_views": views[6:], "lam": torch.rand(6)}
+    own = {"index": torch.randint(5, (6,)), "views": views[:6], "size": 45 if width < 100 else 67}
+    return {"source": source} | own | mixing | {"mean": (0.5, 0.4, 0.3), "std": (0.2, 0.3, 0.4)}
+
+
 def _logits(width: int) -> Arguments:
     return {"logits": torch.randn(101, width), "labels": torch.randint(width, (101,))} | _three_domains(101)
 
@@ -117,6 +131,7 @@ CASES = {
     "match_nearest": Case(fastdg.match_nearest, reference.match_nearest, _samples, differentiable=False),
     "match_balanced": Case(fastdg.match_balanced, reference.match_balanced, _twins, differentiable=False),
     "mix_gather": Case(fastdg.mix_gather, reference.mix_gather, _images),
+    "augment": Case(augment, reference.augment, _photographs, differentiable=False),
 }
 
 
@@ -127,7 +142,7 @@ def backends_of(name: str) -> tuple[str, ...]:
 
 def with_dtype(arguments: Arguments, dtype: torch.dtype) -> Arguments:
     name = next(iter(arguments))
-    return arguments | {name: arguments[name].to(dtype)}
+    return arguments | {name: arguments[name].to(dtype)} if arguments[name].is_floating_point() else arguments
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -141,6 +156,11 @@ def judge(
     (value, gradient), (true_value, true_gradient) = actual, expected
     if value.shape != true_value.shape:
         return "FAILED", f"shape {list(value.shape)}, not {list(true_value.shape)}"
+    if gradient is None and value.is_floating_point():
+        error = relative_error(value, true_value)
+        if error <= value_limit:
+            return "ok", f"value error {error:.0e}"
+        return "FAILED", f"value error {error:.0e}; the limit is {value_limit:.0e}"
     if gradient is None or true_gradient is None:
         wrong = int((value.cpu() != true_value.cpu()).sum())
         return ("FAILED", f"{wrong} of {value.numel()} entries differ") if wrong else ("ok", "equal")

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 __all__ = [
+    "augment",
     "coral",
     "infonce",
     "irm_penalty",
@@ -162,3 +163,61 @@ def mix_gather(
     mixed = column(lam, 0) * x[first] + (1 - column(lam, 0)) * x[second]
     mixed = torch.where(column(second, 0) < 0, x[first], mixed)
     return mixed * column(1 if scale is None else scale, 1) + column(0 if shift is None else shift, 1)
+
+
+def augment(
+    source: Tensor,
+    index: Tensor,
+    views: Tensor,
+    size: int,
+    *,
+    second: Tensor | None = None,
+    second_views: Tensor | None = None,
+    lam: float | Tensor | None = None,
+    mean: float | Sequence[float] = 0,
+    std: float | Sequence[float] = 1,
+) -> Tensor:
+    """What `Augment` gives for these views, each a row of `top, left, height, width, flip, brightness, contrast,
+    saturation, hue, order, grey`."""
+    x = source if source.is_floating_point() else source.double()
+    images = []
+    for i in range(len(index)):
+        image = _viewed(x[index[i]] / 255, views[i].tolist(), size)
+        if second is not None and second_views is not None and second[i] >= 0:
+            share = torch.as_tensor(lam, dtype=x.dtype).expand(len(index))[i]
+            image = share * image + (1 - share) * _viewed(x[second[i]] / 255, second_views[i].tolist(), size)
+        images.append(image)
+    centre, spread = (torch.tensor(values, dtype=x.dtype, device=x.device).view(-1, 1, 1) for values in (mean, std))
+    return (torch.stack(images) - centre) / spread
+
+
+def _viewed(image: Tensor, view: list[float], size: int) -> Tensor:
+    top, left, height, width, flip, brightness, contrast, saturation, hue, order, grey = view
+    crop = image[:, int(top) : int(top + height), int(left) : int(left + width)]
+    x = F.interpolate(crop[None], (size, size), mode="bilinear")[0]
+    x = x.flip(2) if flip else x
+    grid = (2 * torch.arange(16) + 1) * size // 32  # Contrast is about the mean of 16 x 16 evenly spread pixels.
+    for change in (int(order) // 4**turn % 4 for turn in range(4)):
+        if change == 0:
+            x = (brightness * x).clamp(0, 1)
+        elif change == 1:
+            x = (contrast * x + (1 - contrast) * _grey(x)[0, grid][:, grid].mean()).clamp(0, 1)
+        elif change == 2:
+            x = (saturation * x + (1 - saturation) * _grey(x)).clamp(0, 1)
+        elif len(x) == 3:
+            x = _with_hue_turned(x, hue)
+    return _grey(x).expand_as(x) if grey else x
+
+
+def _grey(x: Tensor) -> Tensor:
+    return x if len(x) == 1 else (0.299 * x[0] + 0.587 * x[1] + 0.114 * x[2])[None]
+
+
+def _with_hue_turned(x: Tensor, turn: float) -> Tensor:
+    """By way of HSV, with the hue in sixths of the wheel."""
+    value, largest = x.max(0)
+    chroma = value - x.amin(0)
+    hues = torch.stack([2 * c + (x[(c + 1) % 3] - x[(c + 2) % 3]) / chroma.clamp(min=1e-30) for c in range(3)])
+    hue = hues.gather(0, largest[None])[0] + 6 * turn
+    places = torch.stack([(offset + hue) % 6 for offset in (5, 3, 1)])
+    return value - chroma * torch.minimum(places, 4 - places).clamp(0, 1)

@@ -32,6 +32,7 @@ FASTDG_PRAGMA(clang attribute push(__attribute__((target(FASTDG_TARGET))), apply
 FASTDG_PRAGMA(GCC target(FASTDG_TARGET))
 #endif
 
+#include "cpu/augment.h"
 #include "cpu/coral.h"
 #include "cpu/distance.h"
 #include "cpu/infonce.h"
@@ -43,4 +44,4 @@ FASTDG_PRAGMA(GCC target(FASTDG_TARGET))
 #pragma clang attribute pop
 #endif
 
-const fastdg::Passes fastdg::FASTDG_PASSES = {infonce, coral, distance, nearest, logsumexp, mix};
+const fastdg::Passes fastdg::FASTDG_PASSES = {infonce, coral, distance, nearest, logsumexp, mix, augment};

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <functional>
 
+#include "augment_args.h"
 #include "common.h"
 #include "mix.cuh"
 
@@ -84,6 +85,7 @@ struct Passes {
   void (*nearest)(const NearestArgs&);
   void (*logsumexp)(const LogSumExpArgs&);
   void (*mix)(const MixArgs&, int threads);
+  void (*augment)(const AugmentArgs&, int threads);
 };
 
 extern const Passes passes4, passes8, passes16;  // By float32 lanes in a vector.

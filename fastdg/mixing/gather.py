@@ -117,6 +117,10 @@ def _result_dtype(source: Tensor, rows: int, dtype: torch.dtype | None, out: Ten
     return out.dtype
 
 
+def per_row(name: str, value: Any, count: int, source: Tensor) -> Tensor:
+    return _values(name, value, count, "row", source, torch.float32)
+
+
 def _values(name: str, value: Any, count: int, each: str, source: Tensor, dtype: torch.dtype) -> Tensor:
     """`value` as `[1]` or `[count]`, made without a copy from the host, which a CUDA graph could not hold."""
     if isinstance(value, (list, tuple)) and value:

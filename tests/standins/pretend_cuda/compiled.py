@@ -36,6 +36,9 @@ def _checked(name, function):
         if name == "mix" and args[MIX_DEVICE] >= 0:
             place, args[MIX_DEVICE] = card.resolve(args[MIX_DEVICE]), HOST_AS_GPU
             ledger.launch("mix_kernel")
+        elif kwargs.get("device", -1) >= 0:
+            place, kwargs["device"] = card.resolve(kwargs["device"]), HOST_AS_GPU
+            ledger.launch(f"{name}_kernel")
         _check_addresses(name, (*args, *kwargs.values()), place)
         return function(*args, **kwargs)
 
