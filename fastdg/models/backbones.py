@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fastdg.models.small import BUILT_IN
+from fastdg.models.small import BUILT_IN, FOR_VECTORS
 
 BUILDER = "build_feat_extract_net"  # DomainLab's name for it
 
@@ -58,7 +58,7 @@ def build_backbone(name: str, shape: Sequence[int], classes: int, pretrained: bo
     if is_file(name):
         return _from_file(name, classes, pretrained)
     library = None if name in BUILT_IN else _library(name)
-    if name != "mlp" and len(shape) != 3:
+    if name not in FOR_VECTORS and len(shape) != 3:
         raise ValueError(f"the backbone {name!r} takes images, but each input has shape {list(shape)}; use mlp")
     if library is None:
         return BUILT_IN[name](shape)

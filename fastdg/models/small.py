@@ -5,12 +5,33 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 def mlp(shape: Sequence[int]) -> nn.Module:
     """Two linear layers over the flattened input."""
     return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), 256), nn.ReLU(), nn.Linear(256, 128))
+
+
+def linear(shape: Sequence[int]) -> nn.Module:
+    """The flattened input itself, so that the model is its head alone."""
+    return nn.Flatten()
+
+
+class Adapter(nn.Module):
+    """The flattened input plus a small MLP of it. The MLP starts at zero, so the model starts as a linear one."""
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
+        width = math.prod(shape)
+        self.inner, self.dropout, self.outer = nn.Linear(width, 256), nn.Dropout(0.5), nn.Linear(256, width)
+        nn.init.zeros_(self.outer.weight)
+        nn.init.zeros_(self.outer.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.flatten(1)
+        change: Tensor = self.outer(self.dropout(self.inner(x).relu()))
+        return x + change
 
 
 def cnn(shape: Sequence[int]) -> nn.Module:
@@ -60,7 +81,10 @@ def _area_after_two_blocks(shape: Sequence[int]) -> int:
     return math.prod(((side - 4) // 2 - 4) // 2 for side in shape[1:])
 
 
+FOR_VECTORS = ("linear", "adapter", "mlp")  # The others take only images.
 BUILT_IN: dict[str, Callable[[Sequence[int]], nn.Module]] = {
+    "linear": linear,
+    "adapter": Adapter,
     "mlp": mlp,
     "cnn": cnn,
     "conv_bn_pool_2": conv_bn_pool_2,
