@@ -1,5 +1,7 @@
 import os
 from collections import defaultdict
+from pathlib import Path
+from uuid import uuid4
 
 import pytest
 import torch
@@ -52,6 +54,24 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if marker := item.get_closest_marker("cannot_pretend"):
             item.add_marker(pytest.mark.skip(reason=f"the pretend GPU has no {marker.args[0]}"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_users_cache(tmp_path_factory):
+    """For fixtures that outlast a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FASTDG_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("FASTDG_CACHE_GB", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(_no_users_cache):
+    """Each test starts with an empty cache of its own."""
+    folder = Path(os.environ["FASTDG_CACHE_DIR"]) / uuid4().hex
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FASTDG_CACHE_DIR", str(folder))
+        yield folder
 
 
 @pytest.fixture

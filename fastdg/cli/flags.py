@@ -21,6 +21,7 @@ RENAMED = {"data.source": "--data", "model.kind": "--model"}
 METAVARS = {
     "data.source": "NAME|PATH",
     "data.data_dir": "DIR",
+    "data.cache_dir": "DIR",
     "data.class_map": "OLD=NEW",
     "training.tag": "TEXT",
     **{f"data.{role}_domains": "D" for role in ("train", "val", "test")},

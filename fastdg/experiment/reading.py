@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from fastdg.data.cache import Cache
 from fastdg.data.dataset import choose_domains
 from fastdg.data.inspection import bad_inputs, without
 from fastdg.data.readers import read_task
@@ -19,6 +20,10 @@ def read(data: Section, ranks: Ranks | None = None) -> Task:
         shares = ranks.gather(bad_inputs(task, data.skip_bad_images, ranks.rank, ranks.world))
         task = without(task, {position: why for share in shares for position, why in share.items()})
     return _with_validation_domains(task, data.val_domains) if data.val_domains else task
+
+
+def cache_for(data: Section) -> Cache | None:
+    return Cache.at(data.cache_dir) if data.cache else None
 
 
 def request_for(data: Section) -> Request:

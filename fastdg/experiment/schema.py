@@ -37,6 +37,8 @@ class Data:
     image_size: int | None = setting(None, "side that images are resized to (default: the backbone's own)", at_least=1)
     augment: bool = setting(True, "crop, flip and recolour image files in training")
     check_inputs: bool = setting(True, "read every input once before training")
+    cache: bool = setting(True, "keep decoded images and a frozen backbone's features on disk, for later runs too")
+    cache_dir: str | None = setting(None, "where (default: FASTDG_CACHE_DIR, or your user's cache folder)")
 
     def __post_init__(self) -> None:
         check_settings(self)
