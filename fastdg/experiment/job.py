@@ -24,6 +24,7 @@ from fastdg.train.run import Callback, Run
 from fastdg.train.rundir import REPORT, RunDirectory
 from fastdg.train.runtime import Runtime
 from fastdg.train.settings import VAL_SHARE, Settings
+from fastdg.train.timing import advice
 
 # Settings of the data and the model that change what is learned, and that neither the data's fingerprint nor the
 # blueprint shows. A checkpoint that is older than one of them is held to its default.
@@ -54,7 +55,7 @@ class Job:
             self.board = tensorboard.TensorBoard(run.directory.path)
             run.callbacks.append(self.board)
         results = run.train_and_score(self.blueprint, self.task.test)
-        results["warnings"] = _warnings(run, results)
+        results["warnings"] = _warnings(run, results) + advice(results["timing"])
         run.write(lambda folder: folder.write(REPORT, render(run, results, self.task).encode()))
         run.write(lambda folder: folder.write_results(results))
         run.ranks.finished()

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import warnings
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import fields, replace
@@ -25,6 +26,7 @@ from fastdg.train.rundir import MODEL
 from fastdg.train.runtime import Runtime
 from fastdg.train.selection import Record
 from fastdg.train.settings import EPOCHS, VAL_SHARE, Settings
+from fastdg.train.timing import advice
 
 
 def fit(
@@ -73,6 +75,8 @@ def fit(
             run.open(Path(out), resume)
             results = run.train_and_score(Blueprint(run.data.classes, input_shape(data), objective=data.objective))
             run.write(lambda directory: directory.write_results(results))
+    for message in advice(run.timing.so_far()):
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     runtime.ranks.finished()
     return run.history
 

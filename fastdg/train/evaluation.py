@@ -47,7 +47,7 @@ def observe(model: Classifier, data: DomainDataset, runtime: Runtime, detail: bo
     """`scores` keeps every class's score for each sample, which only some metrics need."""
     data, objective = with_classes(data, output_classes(model, data, runtime)), OBJECTIVES[data.objective]
     detail = detail and data.objective != "tokens"  # whose outputs differ in length
-    chosen = _sample(data) if detail else torch.zeros(len(data), dtype=torch.bool)
+    chosen = fixed_sample(data) if detail else torch.zeros(len(data), dtype=torch.bool)
     scores = scores and len(data) * len(data.classes) <= MOST_SCORES
     unit = model.get_buffer("label_scaling")[1] if hasattr(model, "label_scaling") else None
     latest: list[Tensor] = []
@@ -119,7 +119,7 @@ def output_classes(model: Classifier, data: DomainDataset, runtime: Runtime) -> 
     return list(data.classes)
 
 
-def _sample(data: DomainDataset) -> Tensor:
+def fixed_sample(data: DomainDataset) -> Tensor:
     """A fixed random choice that keeps each known object's samples together."""
     units = torch.arange(len(data))
     if data.objects is not None:

@@ -12,7 +12,15 @@ from fastdg.data import DomainDataset
 from fastdg.data.loading import Loader, Pick
 from fastdg.data.transfer import tensors_in
 
-MAY_CHANGE = {"device", "data", "tag", "memory_gib", "checkpoint_minutes", "optimizer"}  # where and how, but not what
+MAY_CHANGE = {
+    "compile",
+    "device",
+    "data",
+    "tag",
+    "memory_gib",
+    "checkpoint_minutes",
+    "optimizer",
+}  # where and how, but not what
 WHOLE_BYTES = 1 << 28  # Arrays up to this size are fingerprinted whole, and other inputs by a sample.
 SAMPLED_ROWS, SAMPLED_ITEMS = 4096, 16
 

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from tqdm.auto import tqdm
 
 from fastdg import _random
 from fastdg.models.modes import mode
+from fastdg.models.speed import Compiled
 from fastdg.train.averaging import TailAverage
 from fastdg.train.batches import Batch, load_batches
 from fastdg.train.checkpoint import numbers_in
@@ -20,6 +22,7 @@ from fastdg.train.identity import plain, require_same
 from fastdg.train.losslog import LossLog
 from fastdg.train.method import Method, Stage
 from fastdg.train.step import Step, Trained
+from fastdg.train.timing import Timing
 
 # A gradient scaler skips a step that overflows, so a few do no harm. Without one, the first ruins the weights.
 SCALER_PATIENCE = 10
@@ -31,14 +34,21 @@ class Loop:
     """One stage in training. An epoch's batches and its randomness depend on (seed, stage, epoch) alone."""
 
     def __init__(
-        self, stage: Stage, method: Method, average: TailAverage | None = None, search_for_unused: bool = False
+        self,
+        stage: Stage,
+        method: Method,
+        average: TailAverage | None = None,
+        search_for_unused: bool = False,
+        timing: Timing | None = None,
     ) -> None:
-        self.stage, self.method, self.average = stage, method, average
+        self.stage, self.method, self.average, self.timing = stage, method, average, timing or Timing()
         self.settings, self.runtime = method.context.settings, method.context.runtime
         self.trained = Trained(stage.modules, stage.losses).to(self.runtime.device)
         self.epoch, self.step = 0, 0  # what is done: epochs, and steps of the next
         self.log, self.random = LossLog(), None
         self.schedules: list[LRScheduler] | None = None
+        featurizer = getattr(self.trained, "featurizer", method.model.featurizer)
+        self.compiled = Compiled(featurizer).in_use if self.settings.compile else nullcontext
         self.saved_groups: list[dict[str, float]] = []
         if stage.epochs:
             named = stage.optimizers or {"main": self.trained.parameters()}
@@ -70,6 +80,7 @@ class Loop:
             self.schedules = self._schedules(first + self.step, total)
         steps = range(first + self.step, first + len(draws))
         batches = load_batches(self.method.data, draws[self.step :], steps, total, runtime, _random.seed_for(*key))
+        batches = self.timing.waiting_for(batches, runtime.device)
         title = f"{stage.name} {self.epoch + 1}/{stage.epochs}"
         bar = tqdm(batches, title, len(draws), leave=False, disable=runtime.hide_progress, initial=self.step)
         frozen = [m for m in self.trained.modules() if isinstance(m, _BatchNorm) and self.settings.freeze_batch_norm]
@@ -78,7 +89,14 @@ class Loop:
             if self.step and self.random:
                 _random.restore(self.random, runtime.device)
             self.trained.zero_grad()
-            with mode(self.trained, training=True), mode(*frozen, training=False), torch.enable_grad(), bar:
+            with (
+                mode(self.trained, training=True),
+                mode(*frozen, training=False),
+                torch.enable_grad(),
+                bar,
+                self.compiled(),
+                self.timing.of("steps"),
+            ):
                 for batch in bar:
                     self.step_on(batch)
                     self.step += 1
@@ -86,7 +104,7 @@ class Loop:
                         self.average.after_step(first + self.step, total)
                     if self.step < len(draws):
                         after_step()
-            self.settle(len(draws))
+                self.settle(len(draws))
             self.epoch, self.step = self.epoch + 1, 0
             return self.log.means() | stage.between_epochs(self.epoch)
 
@@ -153,6 +171,15 @@ class Loop:
         state.update({k: v.to(state[k].device) if k in state else v for k, v in saved["state"].items()})
         for name, optimizer in self.optimizers.items():
             optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizers"][name]})
+            for weight, moments in optimizer.state.items():  # A fused optimiser needs them in their weight's layout.
+                alike = (key for key, value in moments.items() if getattr(value, "shape", None) == weight.shape)
+                moments.update(
+                    {
+                        key: torch.empty_like(weight, dtype=moments[key].dtype).copy_(moments[key])
+                        for key in alike
+                        if weight.dim() == 4
+                    }
+                )
         self.saved_groups = saved["groups"]
         self.stepper.scaler.load_state_dict(saved["scaler"])
         if self.average is not None:

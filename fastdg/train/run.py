@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,11 @@ from fastdg._settings import defaults_of
 from fastdg.data.dataset import DomainDataset, with_classes
 from fastdg.models import Classifier
 from fastdg.models.blueprint import Blueprint
+from fastdg.models.speed import plain_convolutions, set_layout, takes_channels_last
 from fastdg.models.storage import encode_model
 from fastdg.train import identity
 from fastdg.train.averaging import SWAD, TailAverage
-from fastdg.train.evaluation import Observed, first_output, output_classes
+from fastdg.train.evaluation import Observed, first_output, fixed_sample, output_classes
 from fastdg.train.loop import Loop, leaves_parameters_unused
 from fastdg.train.method import Context, Method, stages_of, start
 from fastdg.train.ranks import SharedClock
@@ -28,6 +30,7 @@ from fastdg.train.rundir import MODEL, RESULTS, RunDirectory
 from fastdg.train.runtime import Runtime
 from fastdg.train.selection import Record, Selection
 from fastdg.train.settings import Settings
+from fastdg.train.timing import Timing
 from fastdg.train.trials import try_kernels
 
 Callback = Callable[[Record], object]
@@ -66,6 +69,7 @@ class Run:
         self.directory: RunDirectory | None = None  # on the first rank
         self.observed: dict[str, Observed] = {}
         self.kernel_checks: dict[str, str] = {}
+        self.timing = Timing()
 
         _backends.used.clear()
         with runtime.seeded(settings.seed, "set-up"):
@@ -84,7 +88,11 @@ class Run:
             self.selection.check_support(model)
             self.method = start(method, model, Context(self.settings, runtime, trained_on))
             self.stages = deque(stages_of(self.method))
-            self.search_for_unused = self.ranks.world > 1 and leaves_parameters_unused(model, self._first_outputs)
+            probe = partial(leaves_parameters_unused, model, self._first_outputs)
+            self.search_for_unused = self.ranks.world > 1 and probe()
+            # A user's own optimiser might `view` the weights.
+            self.channels_last = settings.optimizer is None and takes_channels_last(model, probe)
+        self.relaid: list[torch.nn.Parameter] = []  # the model's weights that are channels-last while it trains
         self.loop: Loop | None = None
         self.position, self.saved_at, self.clock = 0, time.monotonic(), SharedClock(self.ranks)
         self.best_weights = _snapshot(model)
@@ -133,6 +141,7 @@ class Run:
         self.model.load_state_dict(saved["model"])
         self.history, self.best, self.best_weights = saved["history"], saved["best"], saved["best_weights"]
         _backends.used.update(saved["backends"])
+        self.timing.parts |= saved.get("timing", {})
         self.write(lambda directory: directory.write_history(self.history))
         if saved["identity"]["epochs"] < self.settings.epochs:  # It is no longer finished.
             self.write(lambda directory: (directory.path / RESULTS).unlink(missing_ok=True))
@@ -163,6 +172,7 @@ class Run:
                 self.position, self.loop = self.position + 1, None  # A finished stage's modules are freed.
         finally:
             self.loop = None
+            set_layout(self.relaid, torch.contiguous_format)
             self.model.load_state_dict(self.best_weights)
 
     def _prepare_device(self) -> None:
@@ -180,15 +190,19 @@ class Run:
 
     def _next_loop(self) -> Loop:
         stage, average = self.stages.popleft(), None
+        if self.channels_last:
+            self.relaid = [] if self.stages else plain_convolutions([self.model])
+            set_layout(plain_convolutions(stage.modules.values()) if self.stages else self.relaid, torch.channels_last)
         if self.settings.average_weights and not self.stages:
             swad = self.settings.average_weights == "swad"
             average = SWAD(self.model, self._validation_loss) if swad else TailAverage(self.model)
-        return Loop(stage, self.method, average, self.search_for_unused)
+        return Loop(stage, self.method, average, self.search_for_unused, self.timing)
 
     def _validation_loss(self) -> float:
         assert self.loop is not None and self.val is not None
         self.loop.settle()
-        return self.selection.observe(self.model, self.val).loss
+        with self.timing.of("evaluation"):
+            return self.selection.observe(self.model, self.val).loss
 
     def _stops_early(self, loop: Loop) -> bool:
         if self.stages or loop.step:
@@ -203,7 +217,8 @@ class Run:
         if not self.stages:
             model = self.model if loop.average is None else loop.average.model()
             self.ranks.copy_first(model, buffers_only=True)
-            record |= self.selection.scores(model)
+            with self.timing.of("evaluation"):
+                record |= self.selection.scores(model)
             if self.selection.prefers(record, self.best):
                 self.best, self.best_weights = record, _snapshot(model)
         self.history.append(record)
@@ -228,6 +243,7 @@ class Run:
             "best": self.best,
             "best_weights": self.best_weights,
             "backends": dict(_backends.used),
+            "timing": self.timing.so_far(),
         }
         self.write(lambda directory: directory.write_checkpoint(contents))
         self.saved_at = time.monotonic()
@@ -243,11 +259,13 @@ class Run:
             raise
         self.write(lambda directory: directory.write(MODEL, encode_model(self.model, blueprint)))
         assert self.best is not None
-        parts = {"train": self.data, "val": self.val, "test": test}
-        self.observed = {
-            name: self.selection.observe(self.model, part, detail=True) for name, part in parts.items() if part
-        }
-        splits = {name: self.observed[name].scores() if part else None for name, part in parts.items()}
+        # A large training set is scored on a sample: a whole pass would cost a third of an epoch.
+        parts = {"train": self.data.subset(fixed_sample(self.data)), "val": self.val, "test": test}
+        with self.timing.of("evaluation"):
+            observe = partial(self.selection.observe, self.model, detail=True)
+            self.observed = {name: observe(part) for name, part in parts.items() if part}
+            splits = {name: self.observed[name].scores() if part else None for name, part in parts.items()}
+            measures = self.ranks.on_first(lambda: {name: seen.measures() for name, seen in self.observed.items()})
         headline = dict.fromkeys(["accuracy", self.selection.usual, self.selection.select])
         return {
             "config": self.config,
@@ -259,7 +277,9 @@ class Run:
             "worst_group_accuracy": splits["test"] and splits["test"].get("worst_group_accuracy"),
             **self.method.results(self.best),
             "splits": splits,
-            "measures": self.ranks.on_first(lambda: {name: seen.measures() for name, seen in self.observed.items()}),
+            "measures": measures,
+            "training_samples": len(self.data),
+            "timing": self.timing.so_far(),
         }
 
 

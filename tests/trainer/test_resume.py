@@ -55,7 +55,8 @@ class Counting(torch.optim.Optimizer):
 
 
 def files(folder):
-    return {name: (folder / name).read_bytes() for name in ("metrics.jsonl", "results.json")}
+    """All that a resumed run must repeat, which is everything but its timing."""
+    return (folder / "metrics.jsonl").read_bytes(), json.loads((folder / "results.json").read_text()) | {"timing": None}
 
 
 @pytest.mark.parametrize(

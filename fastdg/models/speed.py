@@ -1,0 +1,68 @@
+"""Two ways to make a user's model faster for a while, without changing what it computes or how it is saved."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+
+def plain_convolutions(modules: Iterable[nn.Module | nn.Parameter]) -> list[nn.Parameter]:
+    """The weights of the 2-d convolutions that are not channels-last."""
+    layers = (layer for module in modules if isinstance(module, nn.Module) for layer in module.modules())
+    weights = (
+        dict(layer.named_parameters(recurse=False)).get("weight") for layer in layers if type(layer) is nn.Conv2d
+    )
+    return [w for w in weights if w is not None and not w.is_contiguous(memory_format=torch.channels_last)]
+
+
+def set_layout(weights: Iterable[nn.Parameter], layout: torch.memory_format) -> None:
+    """A convolution's output follows its weight's layout, so the rest of the network does too."""
+    for weight in weights:
+        weight.data, weight.grad = weight.data.contiguous(memory_format=layout), None
+
+
+def takes_channels_last(model: nn.Module, probe: Callable[[], object]) -> bool:
+    """Whether `probe`, a forward and backward pass, still runs. One that calls `view` on a feature map does not."""
+    weights = plain_convolutions([model])
+    if not weights:
+        return False
+    set_layout(weights, torch.channels_last)
+    try:
+        probe()
+    except RuntimeError:
+        return False
+    finally:
+        set_layout(weights, torch.contiguous_format)
+    return True
+
+
+class Compiled:
+    """A module's training passes under `torch.compile`, compiled once for all batch sizes above 1."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.parts = module, list(module.modules())
+        self.fast, self.hooks = torch.compile(module._call_impl), self._count_hooks()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        before = self.module._compiled_call_impl  # It is what `Module.compile` sets, and copies leave it behind.
+        self.module._compiled_call_impl = self._call
+        try:
+            yield
+        finally:
+            self.module._compiled_call_impl = before
+
+    def _call(self, *inputs: Any) -> Any:
+        # Compiled code would ignore a hook that was added since, such as the one that mixes at a layer.
+        if not self.module.training or self._count_hooks() != self.hooks:
+            return self.module._call_impl(*inputs)
+        for x in tree_leaves(inputs):
+            if isinstance(x, Tensor) and x.dim():
+                torch._dynamo.maybe_mark_dynamic(x, 0)
+        return self.fast(*inputs)
+
+    def _count_hooks(self) -> int:
+        return sum(len(part._forward_hooks) + len(part._forward_pre_hooks) for part in self.parts)
