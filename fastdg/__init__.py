@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fastdg.methods import CORAL, DANN, ERM, IBIRM, IRM, LISAMethod, MatchDG, MixupMethod, VREx, method
     from fastdg.models import HDUVA, Classifier, Outputs
     from fastdg.train import Batch, Draw, Method, Stage, Step, evaluate, fit, load
+    from fastdg.tuning import compare, search
 
 __all__ = [
     "CORAL",
@@ -45,6 +46,7 @@ __all__ = [
     "Stage",
     "Step",
     "VREx",
+    "compare",
     "coral",
     "evaluate",
     "fit",
@@ -63,12 +65,14 @@ __all__ = [
     "mix_gather",
     "read_data",
     "reference",
+    "search",
     "setting",
     "vrex_penalty",
 ]
 
 # These load on first use, so that a program that wants a loss imports nothing but torch.
 _LAZY = {
+    "tuning": ("compare", "search"),
     "experiment": ("Experiment",),
     "data": ("DomainDataset", "read_data"),
     "models": ("HDUVA", "Classifier", "Outputs"),

@@ -20,7 +20,7 @@ VALUE_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 1e-3  # relative, by norm, in float3
 WIDTHS = (43, 300)  # narrow and wide features take different kernels, and no tile divides either
 # Before training, and not at the model's own. CORAL's form follows from the batch's size as well, and a gather does not
 # depend on the features.
-TRIED_AT_EVERY_WIDTH = ("coral", "mix_gather")
+TRIED_AT_EVERY_WIDTH = ("coral", "mix_gather", "augment")
 
 Arguments = dict[str, Any]
 Answer = tuple[Tensor, Tensor | None]  # an op's value, and its gradient if it has one

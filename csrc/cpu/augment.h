@@ -14,8 +14,8 @@ class Painter {
   const int64_t padded = round_up(args.size, kLanes);
   float *line, *weights;
   int32_t *offsets, *starts;  // An output's nearer column is its vector's start plus its own offset.
+  int32_t* reaches;           // The largest offset in each vector.
   int begin = 0, count = 0;   // The source columns in use.
-  bool close = true;          // Whether each vector of outputs reads within two vectors of `line`.
 
  public:
   float* planes[3];
@@ -24,6 +24,7 @@ class Painter {
     line = scratch.filled(args.width + 2 * kLanes + 1, 0.f);
     weights = scratch.take<float>(padded);
     offsets = scratch.take<int32_t>(padded), starts = scratch.take<int32_t>(padded / kLanes);
+    reaches = scratch.take<int32_t>(padded / kLanes);
     for (float*& plane : planes) plane = scratch.take<float>(padded);
   }
 
@@ -39,11 +40,10 @@ class Painter {
     }
     begin = *std::min_element(offsets, offsets + padded);
     count = std::min(*std::max_element(offsets, offsets + padded) + 2, args.width) - begin;
-    close = true;
     for (int x = 0; x < padded; x += kLanes) {
       const int start = *std::min_element(offsets + x, offsets + x + kLanes);
-      for (int lane = x; lane < x + kLanes; ++lane) close &= (offsets[lane] -= start) + 1 < 2 * kLanes;
-      starts[x / kLanes] = start - begin;
+      for (int lane = x; lane < x + kLanes; ++lane) offsets[lane] -= start;
+      starts[x / kLanes] = start - begin, reaches[x / kLanes] = *std::max_element(offsets + x, offsets + x + kLanes);
     }
   }
 
@@ -107,12 +107,15 @@ class Painter {
   void resample(float* out) const {
     const float *const line = this->line, *const weights = this->weights;
     const int32_t *const offsets = this->offsets, *const starts = this->starts;
-    for (int64_t x = 0, end = padded; x < end; x += kLanes) {
-      const float* const from = line + starts[x / kLanes];
+    [[maybe_unused]] const int32_t* const reaches = this->reaches;
+    for (int64_t vector = 0, x = 0, end = padded; x < end; ++vector, x += kLanes) {
+      const float* const from = line + starts[vector];
       const Ints at = load(offsets + x);
       Floats near, far;
 #ifndef __clang__  // It has no shuffle by a variable.
-      if (close) {
+      if (reaches[vector] < kLanes) {
+        near = __builtin_shuffle(load(from), at), far = __builtin_shuffle(load(from + 1), at);
+      } else if (reaches[vector] < 2 * kLanes) {
         near = __builtin_shuffle(load(from), load(from + kLanes), at);
         far = __builtin_shuffle(load(from + 1), load(from + 1 + kLanes), at);
       } else

@@ -44,8 +44,8 @@ def fill(
         x = _render(source[index[rows]], views[rows].to(exact), size)
         if mixing is not None:
             other = _render(source[mixing.second[rows]], mixing.views[rows].to(exact), size)
-            lam = mixing.lam[rows].masked_fill(mixing.second[rows] < 0, 1).to(exact)
-            x = other.lerp_(x, lam.view(-1, 1, 1, 1))
+            mixed = other.lerp_(x, mixing.lam[rows].to(exact).view(-1, 1, 1, 1))
+            x = torch.where(mixing.second[rows].view(-1, 1, 1, 1) < 0, x, mixed)
         for channel, (factor, offset) in enumerate(zip(scale, shift, strict=True)):
             x[:, channel].mul_(factor).add_(offset)
         out[rows] = x.nan_to_num_().round_().clamp_(0, 255) if out.dtype == torch.uint8 else x

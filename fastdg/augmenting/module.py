@@ -80,7 +80,9 @@ class Augment(nn.Module):
         if not self.training:
             return augment(source, index, whole_views(count, height, width, source.device), self.size, **options)
         drawn = draw_views(count if second is None else 2 * count, height, width, self.strengths, self.generator)
-        views = sent(drawn, source.device)
+        # The compiler cannot trace `sent`, which asks about the stream.
+        compiling = torch.compiler.is_compiling()
+        views = drawn.to(source.device, non_blocking=source.is_cuda) if compiling else sent(drawn, source.device)
         return augment(
             source, index, views[:count], self.size, second=second, second_views=views[count:], lam=lam, **options
         )

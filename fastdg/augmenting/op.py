@@ -1,7 +1,9 @@
 """`augment`: its checks, the choice of back end, and its registration as an op."""
 
 import math
+import warnings
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -45,6 +47,8 @@ def augment(
     views = _views("views", views, index)
     if second is not None:
         second, second_views = _checks.ids("second", second, index), _views("second_views", second_views, index)
+        if isinstance(lam, Tensor) and lam.requires_grad and torch.is_grad_enabled():
+            raise ValueError("lam requires a gradient, but Augment is not differentiable; detach it")
         lam = per_row("lam", lam, index.shape[0], source)
     else:
         second_views = None
@@ -108,15 +112,23 @@ def _compute(
     backend: str,
 ) -> Tensor:
     out = _new_batch(source, index, size, dtype)
-    chosen = _backends.choose(
-        "augment", backend, source.device, _backends.NO_FLOAT64 if dtype == torch.float64 else None
-    )
+    declined = _backends.NO_FLOAT64 if dtype == torch.float64 else {}
+    chosen = _backends.choose("augment", backend, source.device, declined)
+    if chosen != "native" and backend == "auto" and source.is_cuda and not _backends.torch_only():
+        reason = _backends.why_not("native", source.device, "augment") or declined.get("native")
+        if reason:  # Otherwise the kernel is barred, and whoever barred it has said why.
+            _say_once(reason)
     fill = import_module("fastdg.augmenting._native").fill if chosen == "native" else _torch.fill
     mixing = None
     if second is not None and second_views is not None and lam is not None:
         mixing = _torch.Mixing(second, second_views, lam.expand(len(index)))
     fill(source, index, views, mixing, scale, shift, out)
     return out
+
+
+@cache
+def _say_once(reason: str) -> None:
+    warnings.warn(f"Augment is taking its slower PyTorch path on CUDA: {reason}", stacklevel=4)
 
 
 def _new_batch(source: Tensor, index: Tensor, size: int, dtype: torch.dtype) -> Tensor:

@@ -5,9 +5,7 @@ import re
 import shlex
 import statistics
 import sys
-from collections.abc import Callable
 from contextlib import closing
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +19,11 @@ from fastdg.cli.flags import Flags
 from fastdg.data.task import Task
 from fastdg.experiment import Experiment
 from fastdg.experiment.config import Config, as_yaml, layered, read_config
+from fastdg.experiment.frozen import backbone_settings, embedded
 from fastdg.experiment.job import Job, prepare
 from fastdg.experiment.method_choice import find_method
 from fastdg.experiment.reading import read
 from fastdg.experiment.recipes import before_reading
-from fastdg.experiment.section import Section
 from fastdg.experiment.stored import stored_config, stored_results
 from fastdg.methods import METHODS
 from fastdg.train import Method, identity
@@ -85,7 +83,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
         for seed in range(early.seeds)
     }
     folders = {key: out / _folder(key[0]) / _folder(key[1]) / f"seed-{key[2]}" for key in runs}
-    read_once = lru_cache(maxsize=1)(read)
+    read_once = _LatestTask()
 
     # A method that cannot use the data, or runs made with other settings, must not come to light hours in.
     finished, tried = {}, set()
@@ -176,9 +174,22 @@ def _one_run(experiment: Experiment, held_out: list[str] | None, seed: int) -> E
     return experiment.updated(data={"test_domains": held_out, "train_domains": sources}, training={"seed": seed})
 
 
-def _prepare(experiment: Experiment, read_data: Callable[[Section], Task]) -> Job:
+class _LatestTask:
+    """Runs that follow one another on the same data, and the same frozen backbone, share its reading and embedding."""
+
+    def __init__(self) -> None:
+        self.kept: dict[object, Task] = {}
+
+    def __call__(self, experiment: Experiment) -> Task:
+        key = experiment.data, experiment.model.freeze_backbone and backbone_settings(experiment.model)
+        if key not in self.kept:
+            self.kept = {key: embedded(experiment, read(experiment.data))}
+        return self.kept[key]
+
+
+def _prepare(experiment: Experiment, task_for: _LatestTask) -> Job:
     experiment = before_reading(experiment)
-    return prepare(experiment, read_data(experiment.data))
+    return prepare(experiment, task_for(experiment))
 
 
 def _checked_results(job: Job, folder: Path) -> dict[str, Any] | None:
@@ -187,7 +198,7 @@ def _checked_results(job: Job, folder: Path) -> dict[str, Any] | None:
     try:
         if results and not any((folder / name).exists() for name in (CHECKPOINT, PREVIOUS)):
             now = {name: value for name, value in job.run.config.items() if name not in identity.MAY_CHANGE}
-            identity.require_same(results["config"], identity.plain(now), "its results")
+            identity.require_same(job.run.defaults | results["config"], identity.plain(now), "its results")
         elif any((folder / name).exists() for name in (METRICS, CHECKPOINT, PREVIOUS)):
             job.open(folder, resume=True)
     except ValueError as error:

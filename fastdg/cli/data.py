@@ -15,9 +15,13 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     flags = Flags(parser.prog, parser.description)
     flags.add_argument("source", metavar="NAME|PATH", help=SOURCES)
     flags.add_argument("--json", action="store_true", help="print JSON, with every skipped file")
-    flags.add_section("data", leave_out=["source", "image_size", "augment", "check_inputs", "cache", "cache_dir"])
+    flags.add_section(
+        "data", leave_out=["source", "image_size", "augment", "full_decode", "check_inputs", "cache", "cache_dir"]
+    )
     given, own = flags.read(words)
-    task = read(flags.experiment({"data": {"source": own["source"], "check_inputs": False}}, given).data)
+    task = read(
+        flags.experiment({"data": {"source": own["source"], "check_inputs": False, "cache": False}}, given).data
+    )
     classes, names, parts = task.train.classes, task.train.domain_names, task.parts()
     groups = torch.cat([part.groups() for part in parts.values()])
     table = groups.bincount(minlength=len(classes) * len(names)).view(len(classes), len(names)).T.tolist()

@@ -33,6 +33,7 @@ ABOUT = {
 }
 REPEATABLE = {"data.class_map"}
 COMMANDS_OWN = {"--help", "--method", "--methods", "--seeds", "--out", "--resume", "--config"}
+COMMANDS_OWN |= {"--trials", "--minutes", "--selection", "--jobs", "--slurm", "--metrics", "--no-baseline"}
 
 
 class _Extend(argparse.Action):

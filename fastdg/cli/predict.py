@@ -68,12 +68,18 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     if (file := place if place.is_file() else place / MODEL).is_file():
         note(f"running {path}, the Python file of this run's backbone" for path in executed_files(file))
     model = load(args.run_dir)
-    assert isinstance(model.preprocess, Preprocess) and model.classes is not None
+    assert model.classes is not None
     if not args.path.exists():
         raise FileNotFoundError(f"{args.path} does not exist")
     names: Sequence[object]
-    if holds_arrays(args.path) or args.path.suffix.lower() == ".npy":
-        x: Any = model.preprocess.arranged(load_arrays(args.path, ("x",))["x"])
+    x: Any
+    is_array, collate = holds_arrays(args.path) or args.path.suffix.lower() == ".npy", None
+    if not isinstance(model.preprocess, Preprocess):  # It is a tokeniser.
+        if not is_array or (x := load_arrays(args.path, ("x",))["x"]).dtype.kind != "U" or x.ndim != 1:
+            raise ValueError("this model takes text: give it an .npz whose x is strings, or an .npy of them")
+        names, collate = range(len(x)), model.preprocess
+    elif is_array:
+        x = model.preprocess.arranged(load_arrays(args.path, ("x",))["x"])
         require_finite(x)
         names = range(len(x))
     else:
@@ -84,7 +90,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
 
     runtime = Runtime.choose(model, args.device, "float32", args.workers)
     blank, done = torch.zeros(len(names), dtype=torch.int64), 0
-    for logits in infer(model.to(runtime.device), DomainDataset(x, blank, blank), runtime):
+    for logits in infer(model.to(runtime.device), DomainDataset(x, blank, blank, collate=collate), runtime):
         if logits.isnan().any():
             raise ValueError(f"the model gives NaN for {names[done + int(logits.isnan().any(1).nonzero()[0])]}")
         rows = zip(

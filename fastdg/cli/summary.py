@@ -35,6 +35,10 @@ def _recipe(job: Job) -> str:
 
     head = f" ({training.head_lr:g} for the head)" if training.head_lr else ""
     frozen = ", batch norm frozen" if training.freeze_batch_norm else ""
+    if job.blueprint.adapter:
+        frozen += f", {job.blueprint.adapter['name']} above the frozen backbone"
+    if "mean" not in steps:  # Text has no normalisation.
+        return f"learning rate {training.lr:g}{head}{frozen}"
     normalisation = f"mean {numbers(steps['mean'])} and std {numbers(steps['std'])}"
     return f"learning rate {training.lr:g}{head}{frozen}; inputs normalised by {normalisation}"
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fastdg.data.dataset import DomainDataset
 from fastdg.data.names import joined
 from fastdg.data.splits import divide, split_code
-from fastdg.data.task import Request, Task, array_steps
+from fastdg.data.task import Request, Task, array_steps, text_steps
 
 REQUIRED, OPTIONAL = ("x", "y", "domain"), ("object", "split")
 
@@ -23,14 +23,21 @@ def holds_arrays(path: Path) -> bool:
 
 
 def read_arrays(path: Path, request: Request) -> Task:
-    """Read vectors `[N, D]` or images `[N, H, W]`, `[N, C, H, W]` or `[N, H, W, C]`. Nothing is ever unpickled."""
+    """Read vectors `[N, D]` or images `[N, H, W]`, `[N, C, H, W]` or `[N, H, W, C]`, or strings `[N]`.
+
+    Nothing is ever unpickled.
+    """
     if request.image_size is not None:
         raise ValueError(f"--image-size does not apply to {path}: arrays are used at the size they have")
     arrays = load_arrays(path, REQUIRED, OPTIONAL)
     x, notes = arrays["x"], list[str]()
-    if x.dtype.kind not in "fiub" or not 2 <= x.ndim <= 4 or x.size == 0:
-        raise ValueError(f"x in {path} must hold numeric vectors or images, got {x.dtype} of shape {x.shape}")
-    if x.dtype not in (np.uint8, np.float16, np.float32) and not isinstance(x, np.memmap):
+    text = x.dtype.kind == "U" and x.ndim == 1
+    if not (text or (x.dtype.kind in "fiub" and 2 <= x.ndim <= 4)) or x.size == 0:
+        raise ValueError(
+            f"x in {path} must hold numeric vectors or images, or a string for each sample, "
+            f"got {x.dtype} of shape {x.shape}"
+        )
+    if not text and x.dtype not in (np.uint8, np.float16, np.float32) and not isinstance(x, np.memmap):
         x = x.astype(np.float32)
     channels_last = x.ndim == 4 and x.shape[3] in (1, 3) and x.shape[1] not in (1, 3)
     layout = "no_channels" if x.ndim == 3 else "channels_last" if channels_last else "as_stored"
@@ -38,14 +45,17 @@ def read_arrays(path: Path, request: Request) -> Task:
         labels = arrays["y"]
         if labels.ndim == 1 and (labels.dtype.kind == "U" or request.class_map):
             labels = np.array(joined("class", labels.astype(str).tolist(), notes, request.class_map))
-        data = DomainDataset(in_layout(x, layout), labels, arrays["domain"], arrays.get("object"))
+        data = DomainDataset(
+            in_layout(x, layout), labels, arrays["domain"], arrays.get("object"), collate=list if text else None
+        )
         splits = [split_code(name) for name in arrays["split"].astype(str)] if "split" in arrays else None
         if splits is not None and len(splits) != len(x):
             raise ValueError(f"split must have one value for each of {len(x)} samples, got {len(splits)}")
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from error
     white = 255.0 if x.ndim > 2 and x.dtype == np.uint8 else None
-    return divide(data, splits, request, preprocessing=array_steps(white, layout), notes=notes)
+    steps = text_steps() if text else array_steps(white, layout)
+    return divide(data, splits, request, preprocessing=steps, notes=notes)
 
 
 def in_layout(x: NDArray[Any], layout: str) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """Decoding images into RGB inputs."""
 
+import copy
 import os
 from collections.abc import Sequence
 
@@ -9,11 +10,14 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from fastdg.data.augmentation import augment
+from fastdg.data.cache import Cache
+from fastdg.data.decoded import Decoded, decoded
+from fastdg.data.rendering import random_views, rendered, whole
 
 SUFFIXES = (".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")  # by content; others, such as EPS, start programs
 MAX_PIXELS = 80_000_000
+MARGIN = 256 / 224
 DAMAGE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 
@@ -22,35 +26,105 @@ def is_image(name: str) -> bool:
 
 
 class ImageFiles(Dataset[Tensor]):
-    """Images as uint8 `[3, size, size]`, decoded when asked for. Training asks for them `augmented`."""
+    """Images as uint8 `[3, size, size]`. A `Loader` renders batches of them from the cache, if there is one.
 
-    def __init__(self, paths: Sequence[str], size: int, augment: bool = False) -> None:
-        self.paths, self.size, self.augment = paths, size, augment
+    Each image is first squeezed to `stored_size`, a little larger, so that a crop of it is still sharp. With
+    `full_decode` that is None: it is squeezed straight to `size`, and no JPEG is decoded at a smaller scale.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[str],
+        size: int,
+        augment: bool = False,
+        *,
+        full_decode: bool = False,
+        cache: Cache | None = None,
+    ) -> None:
+        self.paths, self.size, self.augment, self.cache = paths, size, augment, cache
+        self.stored_size = None if full_decode else round(size * MARGIN)
+        self.notes: list[str] = []  # on the cache, since it was last opened
+
+    @property
+    def side(self) -> int:
+        return self.stored_size or self.size
 
     def __len__(self) -> int:
         return len(self.paths)
 
-    def decode(self, index: int) -> Image.Image:
-        return decode(self.paths[index])
+    def files(self) -> Sequence[str]:
+        """Every file that the images depend on."""
+        return self.paths
+
+    def decode(self, index: int, least: int | None = None) -> Image.Image:
+        return decode(self.paths[index], least)
+
+    def stored(self, index: int) -> Tensor:
+        return as_stored(self.decode(index, self.stored_size), self.side)
 
     def __getitem__(self, index: int) -> Tensor:
-        return as_input(self.decode(index), (self.size, self.size))
+        return from_stored(self.stored(index), self.size)
+
+    def open_cache(self) -> Decoded | None:
+        """The stored images of the files as they are now. A cache that cannot keep them is not asked again."""
+        if self.cache is None:
+            return None
+        self.notes, draft = [], self.stored_size is not None
+        found = decoded(
+            self.cache, self.files(), self.stored, count=len(self), side=self.side, draft=draft, notes=self.notes
+        )
+        if found is None:
+            self.cache = None
+        return found
 
     def augmented(self, index: int) -> Tensor:
-        return as_input(augment(self.decode(index), self.size), (self.size, self.size)) if self.augment else self[index]
+        """For a data set with a `collate`, which is read an item at a time. It draws from torch's generator."""
+        if not self.augment:
+            return self[index]
+        views = random_views(1, self.side, int(torch.randint(2**31, ())))
+        return rendered(self.stored(index)[None], self.size, torch.uint8, first=torch.tensor([0]), views=views)[0]
 
 
-def decode(path: str | os.PathLike[str]) -> Image.Image:
+class StoredImages(Dataset[Tensor]):
+    """The rows that the cache would hold, decoded when asked for."""
+
+    def __init__(self, images: ImageFiles) -> None:
+        self.images = images
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.images.stored(index)
+
+
+def for_fingerprint(images: ImageFiles) -> StoredImages:
+    """Pixels that depend on no device or back end, and that every release's checkpoints have used."""
+    same = copy.copy(images)
+    same.stored_size = None
+    return StoredImages(same)
+
+
+def as_stored(image: Image.Image, side: int) -> Tensor:
+    """Planar. NumPy does the copy, since torch would start threads of its own in each decoding thread."""
+    return torch.from_numpy(np.ascontiguousarray(as_input(image, (side, side)).numpy()))
+
+
+def from_stored(pixels: Tensor, size: int) -> Tensor:
+    return whole(pixels[None], torch.tensor([0]), size)[0].contiguous()
+
+
+def decode(path: str | os.PathLike[str], least: int | None = None) -> Image.Image:
     try:
         with Image.open(path, formats=FORMATS) as image:
-            return upright_rgb(image)
+            return upright_rgb(image, least)
     except DAMAGE as error:
         raise ValueError(f"cannot read the image {path}: {error}") from error
 
 
-def upright_rgb(image: Image.Image) -> Image.Image:
+def upright_rgb(image: Image.Image, least: int | None = None) -> Image.Image:
+    """With `least`, a JPEG is decoded at the smallest scale, down to an eighth, that keeps its sides that long."""
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(f"it has {image.width} x {image.height} pixels, and the limit is {MAX_PIXELS:,}")
+    if least is not None:
+        image.draft(None, (least, least))
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # 16 bits, which Pillow's own conversion clips at 255
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))

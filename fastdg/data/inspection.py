@@ -1,14 +1,14 @@
 """Reading every input once before training, so that a bad one is named at the start and not hours in."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
 
+from fastdg.data.decoded import decode_each
 from fastdg.data.images import ImageFiles
 from fastdg.data.task import Task
 
@@ -20,27 +20,33 @@ def bad_inputs(task: Task, skip: bool, rank: int = 0, world: int = 1) -> dict[in
     x = task.train.x
     if isinstance(x, np.ndarray):
         require_finite(x)
+    if not isinstance(x, ImageFiles):
+        return {}
     positions = torch.cat([part.positions for part in task.parts().values()])
-    return damaged(x, positions[rank::world], skip) if isinstance(x, ImageFiles) else {}
+    if (cached := x.open_cache()) is None:
+        return damaged(x, positions[rank::world], skip)
+    # The cache also holds the domains that this task leaves out.
+    return _collected(((i, cached.faults[i]) for i in positions.tolist() if i in cached.faults), skip)
 
 
 def damaged(x: ImageFiles, positions: torch.Tensor, skip: bool) -> dict[int, str]:
-    def fault(position: int) -> str | None:
-        try:
-            x.decode(position)
-        except ValueError as error:
-            return str(error)
-        return None
+    found = decode_each(x.stored, positions.tolist(), "checking images")
+    return _collected(((position, why) for position, why in found if isinstance(why, str)), skip)
 
-    faults: dict[int, str] = {}
-    bar = tqdm(desc="checking images", total=len(positions), leave=False, disable=None, delay=0.5)
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool, bar:
-        for some in (block.tolist() for block in positions.split(256)):
-            faults |= {position: why for position, why in zip(some, pool.map(fault, some), strict=True) if why}
-            if faults and not skip:
-                raise ValueError(f"{next(iter(faults.values()))}; --skip-bad-images leaves such files out")
-            bar.update(len(some))
-    return faults
+
+def _collected(faults: Iterator[tuple[int, str]], skip: bool) -> dict[int, str]:
+    if not skip and (first := next(faults, None)):
+        raise ValueError(f"{first[1]}; --skip-bad-images leaves such files out")
+    return dict(faults)
+
+
+def cache_notes(task: Task) -> list[str]:
+    """Where the task's images are cached, or why they are not. They are decoded now if nothing has asked for them."""
+    if not isinstance(x := task.train.x, ImageFiles):
+        return []
+    if not x.notes:
+        x.open_cache()
+    return x.notes
 
 
 def without(task: Task, faults: dict[int, str]) -> Task:

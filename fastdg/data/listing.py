@@ -28,9 +28,15 @@ class Listing:
         shown = (
             ["" if name.startswith("-") and name[1:].isdigit() else name for name in objects] if any(objects) else None
         )
-        images = ImageFiles(paths, request.image_size or IMAGE_SIZE, request.augment)
+        images = ImageFiles(
+            paths,
+            request.image_size or IMAGE_SIZE,
+            request.augment,
+            full_decode=request.full_decode,
+            cache=request.cache,
+        )
         label, domain = map(as_numbers, columns) if self.numbers else columns
         return divide(
-            DomainDataset(images, label, domain, shown), splits, request, preprocessing=image_steps(images.size),
+            DomainDataset(images, label, domain, shown), splits, request, preprocessing=image_steps(images),
             notes=self.notes, skipped=dict(self.skipped),
         )  # fmt: skip

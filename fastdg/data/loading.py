@@ -1,6 +1,8 @@
 """The one place where sample indices become inputs, for training, embedding and evaluation alike."""
 
+import copy
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import tee
 from typing import Any, NamedTuple
@@ -12,6 +14,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from fastdg._random import CPU
 from fastdg.data.dataset import DomainDataset
+from fastdg.data.decoded import Decoded
+from fastdg.data.images import ImageFiles, StoredImages
+from fastdg.data.rendering import random_views, read_ahead, rendered
 from fastdg.data.transfer import map_tensors, send_together, streamed, tensors_in
 from fastdg.data.workers import Inputs, Job, Reader, Workers, arrays_of, as_tensor
 from fastdg.mixing import mix_gather
@@ -35,20 +40,25 @@ class Pick(NamedTuple):
 class Loader:
     """Gives inputs on `device`. Floats and bytes become `dtype`, with their values unchanged; tokens and masks stay.
 
-    `workers` processes read a Dataset. By default there are some if the CPU is not busy training.
+    `workers` processes read a Dataset. By default there are some if the CPU is not busy training. Image files are
+    rendered on the device, from their cache, and come channels-last once `channels_last` is set.
     """
 
     def __init__(self, device: torch.device = CPU, dtype: torch.dtype = torch.float32, workers: int | None = None):
         self.device, self.dtype = device, dtype
         self.workers = _usual_workers(device) if workers is None else workers
-        # Both are by the id of a data set's `x`, which they keep alive.
+        self.channels_last = False  # A model that takes a `view` of its inputs or activations fails on such a batch.
+        # All are by the id of a data set's `x`, which they keep alive.
         self._resident: dict[int, tuple[Any, Inputs]] = {}
         self._idle: dict[tuple[int, int], list[Workers]] = {}
+        self._images: dict[int, tuple[StoredImages, Decoded | None]] = {}
 
     def keep_on_device(self, data: DomainDataset) -> None:
-        """Copy arrays to the GPU until `close`, if they fit, so that a batch is one gather there."""
-        arrays = _arrays(data)
-        if self.device.type != "cuda" or arrays is None or self._on_device(data) is not None:
+        """Copy arrays or cached images to the GPU until `close`, if they fit, so that a batch is one gather there."""
+        if self.device.type != "cuda" or id(data.x) in self._resident or self._on_device(data) is not None:
+            return
+        cached = self._opened(data.x)[1] if is_rendered(data) else None
+        if (arrays := _arrays(data) if cached is None else cached.rows) is None:
             return
         size = sum(len(array) * self._narrowed(as_tensor(array[:1])).nbytes for array in tree_leaves(arrays))
         if size <= RESIDENT_SHARE * torch.cuda.mem_get_info(self.device)[0]:
@@ -58,6 +68,7 @@ class Loader:
         """Free the device's copies and end the workers."""
         self._resident.clear()
         self._idle.clear()
+        self._images.clear()
 
     def load(self, data: DomainDataset, picks: Iterable[Pick]) -> Iterator[Inputs]:
         return (x for x, _ in self.load_with_columns(data, picks))
@@ -69,23 +80,68 @@ class Loader:
         self, data: DomainDataset, picks: Iterable[Pick]
     ) -> Iterator[tuple[Inputs, dict[str, Tensor]]]:
         """Each pick's inputs and its columns. `picks` is read only a few batches ahead."""
+        alone = isinstance(picks, Sized) and len(picks) < 2
+        if is_rendered(data):
+            yield from self._load_images(data, picks, alone)
+            return
         if (source := self._on_device(data)) is not None:
             for pick in picks:
-                second = (
-                    None if pick.partners is None else data.positions[pick.partners].masked_fill(pick.partners < 0, -1)
-                )
-                yield self._gathered(source, data.positions[pick.samples], second, pick)
+                yield self._gathered(source, *_places_in_x(data, pick), pick)
             return
-        alone = isinstance(picks, Sized) and len(picks) < 2
         ahead, behind = tee(picks)
         batches = self._read(data, (_job(data, pick) for pick in ahead), alone)
         for x, pick in zip(streamed(batches, self.device), behind, strict=True):
             if pick.partners is None:
                 yield self._converted(x), send_together(pick.columns, self.device)
-            else:  # The partners were read after the samples.
-                mixed = pick.partners >= 0
-                second = torch.where(mixed, len(mixed) + mixed.cumsum(0) - 1, -1)
-                yield self._gathered(x, torch.arange(len(mixed)), second, pick)
+            else:
+                yield self._gathered(x, *_places_in_job(pick), pick)
+
+    def _load_images(
+        self, data: DomainDataset, picks: Iterable[Pick], alone: bool
+    ) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+        images = data.x
+        if alone and id(images) not in self._images:  # One batch is not worth a look at every file.
+            stored, cached = StoredImages(images), None
+        else:
+            stored, cached = self._opened(images)
+        if cached is not None and cached.faults:
+            picks = _refusing_damaged(data, picks, cached.faults)
+        if cached is not None and (self.device.type == "cpu" or id(images) in self._resident):
+            source = self._resident.get(id(images), (images, cached.rows))[1]
+            for pick in picks:
+                yield self._rendered(images, source, *_places_in_x(data, pick), pick)
+            return
+        ahead, behind = tee(picks)
+        jobs = (_job(data, pick) for pick in ahead)
+        if cached is None:
+            files = copy.copy(data)
+            files.x = stored
+            batches = self._read(files, jobs, alone)
+        else:
+            batches = read_ahead(cached.rows, (job.rows for job in jobs), pin=self.device.type == "cuda")
+        for source, pick in zip(streamed(batches, self.device), behind, strict=True):
+            yield self._rendered(images, source, *_places_in_job(pick), pick)
+
+    def _opened(self, images: ImageFiles) -> tuple[StoredImages, Decoded | None]:
+        """Each loader looks at the files afresh, so one that was replaced since an earlier run is decoded again."""
+        if id(images) not in self._images:
+            wanted, cached = images.cache is not None, images.open_cache()
+            if wanted and cached is None:
+                warnings.warn("; ".join(images.notes), RuntimeWarning, stacklevel=2)
+            self._images[id(images)] = StoredImages(images), cached
+        return self._images[id(images)]
+
+    def _rendered(
+        self, images: ImageFiles, source: Tensor, first: Tensor, second: Tensor | None, pick: Pick
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        own = {"first": first}
+        if second is not None and pick.lam is not None:
+            own |= {"second": second, "lam": pick.lam}
+        if images.augment and pick.seed is not None:
+            own["views"] = random_views(len(first) * (2 if "second" in own else 1), images.side, pick.seed)
+        columns = send_together({**pick.columns, **{f"({name})": own[name] for name in own}}, self.device)
+        x = rendered(source, images.size, self.dtype, **{name: columns.pop(f"({name})") for name in own})
+        return x if self.channels_last else x.contiguous(), columns
 
     def _on_device(self, data: DomainDataset) -> Inputs | None:
         """The whole of its `x` as tensors on the device, if it is there."""
@@ -147,6 +203,11 @@ class Loader:
         return map_tensors(lambda v: v.to(self.dtype) if is_mixable(v) else v, x)
 
 
+def is_rendered(data: DomainDataset) -> bool:
+    """Whether its batches come from the `augment` kernel."""
+    return isinstance(data.x, ImageFiles) and data.collate is None
+
+
 def is_mixable(x: Tensor) -> bool:
     return x.is_floating_point() or x.dtype == torch.uint8
 
@@ -174,6 +235,28 @@ def _usual_workers(device: torch.device) -> int:
 def _job(data: DomainDataset, pick: Pick) -> Job:
     samples = pick.samples if pick.partners is None else torch.cat([pick.samples, pick.partners[pick.partners >= 0]])
     return Job(data.positions[samples].numpy(), pick.seed)
+
+
+def _places_in_x(data: DomainDataset, pick: Pick) -> tuple[Tensor, Tensor | None]:
+    """Of the samples and their partners."""
+    second = None if pick.partners is None else data.positions[pick.partners].masked_fill(pick.partners < 0, -1)
+    return data.positions[pick.samples], second
+
+
+def _places_in_job(pick: Pick) -> tuple[Tensor, Tensor | None]:
+    """The same among the rows that `_job` asks for, where the partners follow the samples."""
+    first = torch.arange(len(pick.samples))
+    if pick.partners is None:
+        return first, None
+    mixed = pick.partners >= 0
+    return first, torch.where(mixed, len(mixed) + mixed.cumsum(0) - 1, -1)
+
+
+def _refusing_damaged(data: DomainDataset, picks: Iterable[Pick], faults: dict[int, str]) -> Iterator[Pick]:
+    for pick in picks:
+        if bad := faults.keys() & _job(data, pick).rows.tolist():
+            raise ValueError(faults[min(bad)])
+        yield pick
 
 
 def _gives_cuda(reader: Reader, data: DomainDataset) -> bool:

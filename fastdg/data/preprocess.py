@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor
 
 from fastdg.data.arrays import in_layout
-from fastdg.data.images import as_input, decode, upright_rgb
+from fastdg.data.images import as_input, as_stored, decode, from_stored, upright_rgb
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,12 @@ class Preprocess:
             return x.float()
         if not self.steps.get("white") or len(self.shape) != 3 or self.shape[0] not in (1, 3):
             raise ValueError(f"this model was trained on arrays of shape {self.shape}, and cannot take an image")
-        image = upright_rgb(sample) if isinstance(sample, Image.Image) else decode(sample)
-        pixels = as_input(image.convert("L") if self.shape[0] == 1 else image, (self.shape[1], self.shape[2]))
+        side = self.steps.get("stored_size")
+        image = _decoded(sample, side)
+        if side is None:
+            pixels = as_input(image.convert("L") if self.shape[0] == 1 else image, (self.shape[1], self.shape[2]))
+        else:
+            pixels = from_stored(as_stored(image, side), self.shape[1])
         return pixels * float(self.steps["white"] / 255)
 
     def arranged(self, batch: np.ndarray) -> np.ndarray:
@@ -37,3 +42,12 @@ class Preprocess:
         raise ValueError(
             f"this model takes numbers of shape {self.shape}, got {batch.dtype} of {list(batch.shape[1:])}"
         )
+
+
+def _decoded(sample: str | os.PathLike[str] | Image.Image, least: int | None) -> Image.Image:
+    if not isinstance(sample, Image.Image):
+        return decode(sample, least)
+    if least and isinstance(sample, JpegImageFile) and sample.tile and sample.filename:
+        # It is opened but not yet read. Decoding it at a smaller scale would shrink the caller's own image.
+        return decode(os.fsdecode(sample.filename), least)
+    return upright_rgb(sample)

@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from fastdg.data import tables
 from fastdg.data.arrays import holds_arrays, read_arrays
+from fastdg.data.cache import Cache
 from fastdg.data.colored import read_colored_mnist, read_mnistcolor10
 from fastdg.data.folders import read_image_folder, read_mini_vlcs
-from fastdg.data.inspection import bad_inputs, without
+from fastdg.data.inspection import bad_inputs, cache_notes, without
 from fastdg.data.lists import list_files, read_lists
 from fastdg.data.rotated import read_rotated_digits, read_rotated_mnist
 from fastdg.data.task import Request, Task
@@ -39,6 +41,9 @@ def read_data(
     digits: int | None = None,
     augment: bool = True,
     skip_bad_images: bool = False,
+    full_decode: bool = False,
+    cache: bool = True,
+    cache_dir: str | os.PathLike[str] | None = None,
 ) -> Task:
     """Read what `fastdg train --data` takes. The result has `train`, `val` (or None), `test`, `notes` and `skipped`.
 
@@ -53,14 +58,19 @@ def read_data(
         digits: how many images each angle of the rotated sets has.
         augment: whether training crops, flips and recolours image files. Embedding and evaluation never do.
         skip_bad_images: decode every image now, and leave out those that fail. Otherwise none is opened here.
+        full_decode: decode all of each image and resize it once, which gives the pixels of fastdg 0.1.0.
+        cache, cache_dir: whether and where image files are kept decoded, from the first pass over them on.
     """
     request = Request(
         test_domains=test_domains, train_domains=train_domains, image_size=image_size, class_map=class_map or {},
         data_dir=None if data_dir is None else Path(data_dir).expanduser(), columns=columns or {}, digits=digits,
-        augment=augment,
+        augment=augment, full_decode=full_decode, cache=Cache.at(cache_dir) if cache else None,
     )  # fmt: skip
     task = read_task(os.fspath(source), request)
-    return without(task, bad_inputs(task, skip=True)) if skip_bad_images else task
+    if not skip_bad_images:
+        return task
+    task = without(task, bad_inputs(task, skip=True))
+    return replace(task, notes=task.notes + cache_notes(task))
 
 
 def holds_image_files(source: str) -> bool:

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fastdg.data.cache import Cache
 from fastdg.data.dataset import DomainDataset
+from fastdg.data.images import ImageFiles
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,8 @@ class Request:
     columns: Mapping[str, str] = field(default_factory=dict)
     digits: int | None = None
     augment: bool = True
+    full_decode: bool = False
+    cache: Cache | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,5 +47,11 @@ def array_steps(white: float | None = None, layout: str = "as_stored") -> dict[s
     return {"kind": "array", "layout": layout, "white": white}
 
 
-def image_steps(size: int) -> dict[str, Any]:
-    return {"kind": "image", "size": size, "resize": "bilinear", "white": 255.0}
+def text_steps() -> dict[str, Any]:
+    """A batch of such a task is a list of strings, until a backbone's tokeniser becomes its `collate`."""
+    return {"kind": "text", "white": None}
+
+
+def image_steps(images: ImageFiles) -> dict[str, Any]:
+    steps = {"kind": "image", "size": images.size, "resize": "bilinear", "white": 255.0}
+    return steps if images.stored_size is None else steps | {"stored_size": images.stored_size}

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from fastdg.data.dataset import DomainDataset
+from fastdg.data.folders import files_under
 from fastdg.data.images import DAMAGE, ImageFiles, upright_rgb
 from fastdg.data.listing import IMAGE_SIZE
 from fastdg.data.splits import TEST, TRAIN, VAL, divide
@@ -18,16 +19,21 @@ OFFICIAL = {"train": TRAIN, "val": VAL, "test": TEST}
 
 
 class WildsImages(ImageFiles):
-    def __init__(self, dataset: Any, size: int, augment: bool) -> None:
-        super().__init__([], size, augment)
+    def __init__(self, dataset: Any, request: Request) -> None:
+        size = request.image_size or IMAGE_SIZE
+        super().__init__([], size, request.augment, full_decode=request.full_decode, cache=request.cache)
         self.dataset = dataset
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def decode(self, index: int) -> Image.Image:
+    def files(self) -> list[str]:
+        """The package does not say which file an image is in, so these are all of the set's."""
+        return [path for _, path in files_under(Path(self.dataset.data_dir))]
+
+    def decode(self, index: int, least: int | None = None) -> Image.Image:
         try:
-            return upright_rgb(self.dataset.get_input(index))
+            return upright_rgb(self.dataset.get_input(index), least)
         except DAMAGE as error:
             raise ValueError(f"cannot read image {index} of {self.dataset.dataset_name}: {error}") from error
 
@@ -51,11 +57,11 @@ def read_wilds(name: str, request: Request) -> Task:
     domains = dataset.metadata_array[:, dataset.metadata_fields.index(DOMAIN_FIELDS[name])].numpy()
     if spelled := (dataset.metadata_map or {}).get(DOMAIN_FIELDS[name]):
         domains = np.asarray(spelled)[domains]
-    images = WildsImages(dataset, request.image_size or IMAGE_SIZE, request.augment)
+    images = WildsImages(dataset, request)
     splits = np.full(len(dataset), -1)
     for split, code in OFFICIAL.items():
         splits[dataset.split_array == dataset.split_dict[split]] = code
     used = splits >= 0
     notes = [f"{(~used).sum()} samples of splits other than train, val and test are not used"] * (not used.all())
     data = DomainDataset(images, dataset.y_array, domains).subset(torch.from_numpy(used))
-    return divide(data, splits[used].tolist(), request, preprocessing=image_steps(images.size), notes=notes)
+    return divide(data, splits[used].tolist(), request, preprocessing=image_steps(images), notes=notes)

@@ -10,13 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastdg.data.inspection import cache_notes
 from fastdg.data.task import Task
 from fastdg.experiment import recipes, tensorboard
 from fastdg.experiment.config import as_yaml
 from fastdg.experiment.experiment import Experiment
+from fastdg.experiment.frozen import Embedded, embedded, whole_blueprint
 from fastdg.experiment.reading import read, skipped_notes
 from fastdg.experiment.report import render
 from fastdg.experiment.section import Section
+from fastdg.experiment.text import tokenised
 from fastdg.models.blueprint import Blueprint
 from fastdg.models.small import BUILT_IN
 from fastdg.models.storage import backbone_files
@@ -28,7 +31,7 @@ from fastdg.train.timing import advice
 
 # Settings of the data and the model that change what is learned, and that neither the data's fingerprint nor the
 # blueprint shows. A checkpoint that is older than one of them is held to its default.
-COMPARED = {"data": ("val_domains",), "model": ("mean", "std")}
+COMPARED = {"data": ("val_domains",), "model": ("mean", "std", "freeze_backbone", "adapter")}
 
 
 @dataclass
@@ -54,7 +57,8 @@ class Job:
         if self.experiment.training.tensorboard and run.directory is not None:
             self.board = tensorboard.TensorBoard(run.directory.path)
             run.callbacks.append(self.board)
-        results = run.train_and_score(self.blueprint, self.task.test)
+        frozen = self.task.weights if isinstance(self.task, Embedded) else None
+        results = run.train_and_score(self.blueprint, self.task.test, frozen)
         results["warnings"] = _warnings(run, results) + advice(results["timing"])
         run.write(lambda folder: folder.write(REPORT, render(run, results, self.task).encode()))
         run.write(lambda folder: folder.write_results(results))
@@ -75,6 +79,7 @@ def prepare(experiment: Experiment, task: Task | None = None, callbacks: Iterabl
     """Everything that a user's mistake can stop, the quickest checks first. It trains and writes nothing.
 
     `task` saves reading the data again. It must be `read(before_reading(experiment).data)`, and is not changed.
+    Where the backbone is frozen, `embedded(experiment, task)` in its place saves finding the features again too.
     """
     if experiment.training.tensorboard:
         tensorboard.writer_class()
@@ -82,13 +87,20 @@ def prepare(experiment: Experiment, task: Task | None = None, callbacks: Iterabl
     experiment = recipes.before_reading(experiment)
     if task is None:
         task = read(experiment.data, runtime.ranks)
+    task = embedded(experiment, task, runtime)
+    on_the_cache = cache_notes(task)
     precision = str(runtime.precision).removeprefix("torch.")
     experiment = recipes.resolve(experiment, task).updated(training={"precision": precision})
 
-    blueprint = recipes.blueprint_for(experiment.model, task)
+    if isinstance(task, Embedded):
+        blueprint = whole_blueprint(experiment.model, task)
+    else:
+        blueprint = recipes.blueprint_for(experiment.model, task)
+    if tokenise := blueprint.trained_part().tokeniser():
+        task = tokenised(task, tokenise)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(experiment.training.seed)
-        model = blueprint.build(pretrained=experiment.model.pretrained is not False)
+        model = blueprint.trained_part().build(pretrained=experiment.model.pretrained is not False)
     names = {field.name for field in fields(Settings)}
     defaults = Experiment()
     run = Run(
@@ -100,9 +112,9 @@ def prepare(experiment: Experiment, task: Task | None = None, callbacks: Iterabl
         runtime=runtime,
         callbacks=callbacks,
         described=_described(experiment, task, blueprint) | _compared(experiment),
-        described_defaults=_compared(defaults),
+        described_defaults=_compared(defaults) | {"stored_size": None},
     )
-    notes = task.notes + skipped_notes(task.skipped) + recipes.model_notes(experiment.model)
+    notes = task.notes + on_the_cache + skipped_notes(task.skipped) + recipes.model_notes(experiment.model)
     if not len(task.test):
         notes.append("there is no test set; --test-domains holds some domains out for one")
     return Job(experiment, task, blueprint, run, notes)
@@ -117,6 +129,7 @@ def _described(experiment: Experiment, task: Task, blueprint: Blueprint) -> dict
         "backbone": blueprint.backbone,
         "pretrained": bool(experiment.model.pretrained) and blueprint.backbone not in BUILT_IN,
         "image_size": experiment.data.image_size,
+        "stored_size": task.preprocessing.get("stored_size"),
         "augment": experiment.data.augment and task.preprocessing["kind"] == "image",
         "tag": experiment.training.tag,
         **(blueprint.hduva or {}),

@@ -13,9 +13,11 @@ from fastdg.experiment.section import Section
 from fastdg.train.ranks import Ranks
 
 
-def read(data: Section, ranks: Ranks | None = None) -> Task:
+def read(data: Section, ranks: Ranks | None = None, with_test: bool = True) -> Task:
     """Read and check the data, and divide it into its parts. The ranks share the checking."""
     task, ranks = read_task(data.source, request_for(data)), ranks or Ranks()
+    if not with_test:
+        task = replace(task, test=task.test.subset(task.test.positions[:0]))
     if data.skip_bad_images or data.check_inputs:
         shares = ranks.gather(bad_inputs(task, data.skip_bad_images, ranks.rank, ranks.world))
         task = without(task, {position: why for share in shares for position, why in share.items()})
@@ -44,6 +46,8 @@ def request_for(data: Section) -> Request:
         columns={role: name for role in COLUMNS if (name := getattr(data, f"{role}_column"))},
         digits=data.digits,
         augment=data.augment,
+        full_decode=data.full_decode,
+        cache=cache_for(data),
     )
 
 

@@ -1,11 +1,13 @@
 """The defaults that depend on the data and the backbone. Each function fills in only what an experiment leaves out."""
 
+import math
+from statistics import fmean
 from typing import Any
 
 from fastdg.data.dataset import NameOrIndex
 from fastdg.data.loading import input_shape
 from fastdg.data.readers import holds_image_files
-from fastdg.data.statistics import channel_statistics
+from fastdg.data.statistics import channel_statistics, vector_statistics
 from fastdg.data.task import Task
 from fastdg.experiment.experiment import Experiment
 from fastdg.experiment.method_choice import DEFAULT_METHOD, setting_key
@@ -13,10 +15,13 @@ from fastdg.experiment.schema import FILES_BACKBONE, HDUVAParts, Training
 from fastdg.experiment.section import Section, options_of
 from fastdg.models.backbones import about, has_weights
 from fastdg.models.blueprint import Blueprint
+from fastdg.models.huggingface import describe, is_hugging_face
 from fastdg.models.small import BUILT_IN
 from fastdg.objectives import OBJECTIVES
 
+WIDE = 100  # features
 FINE_TUNING = {"lr": 1e-4, "head_lr": 3e-3}
+IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
 def before_reading(experiment: Experiment) -> Experiment:
@@ -51,6 +56,10 @@ def _data(data: Section, task: Task) -> dict[str, Any]:
 
 def _model(model: Section, task: Task) -> dict[str, Any]:
     values, small = model.complete(), "cnn" if len(input_shape(task.train)) == 3 else "mlp"
+    if takes_text(task) and not model.backbone:
+        raise ValueError("the data is text; choose an encoder for it, with --backbone hf:NAME")
+    if model.kind != "hduva" and len(input_shape(task.train)) == 1:
+        small = "adapter"
     for key in ("backbone", "topic_backbone", "domain_backbone") if model.kind == "hduva" else ("backbone",):
         values[key] = values[key] or small
     if values["pretrained"] is None and has_weights(values["backbone"]):
@@ -60,20 +69,56 @@ def _model(model: Section, task: Task) -> dict[str, Any]:
 
 def _training(training: Section, model: dict[str, Any], task: Task) -> dict[str, Any]:
     usual = {name: value for name, value in task.defaults.items() if name in options_of(Training)}
-    pretrained = False if model["backbone"] in BUILT_IN else model["pretrained"]
+    pretrained = False if model["backbone"] in BUILT_IN or model["freeze_backbone"] else model["pretrained"]
     # Of a file that does not say, the lower rate is the safe one: it only slows new weights, and the higher ruins old.
     if pretrained is not False and "lr" not in training:
         usual |= FINE_TUNING
+    if model["kind"] != "hduva":
+        usual = _for_vectors(model["adapter"] if model["freeze_backbone"] else model["backbone"], task) | usual
     values = training.complete() | {"freeze_batch_norm": bool(pretrained)} | usual | dict(training)
     return values | {"select": values["select"] or OBJECTIVES[task.train.objective].metrics[0]}
 
 
+def _for_vectors(backbone: str, task: Task) -> dict[str, Any]:
+    """Both start as the best linear model that can be found directly. A linear one then hardly moves."""
+    if backbone == "linear":
+        return {"fit_head": True, "epochs": 1, "lr": 1e-6}
+    if backbone != "adapter":
+        return {}
+    # Wide inputs are near enough linear, and a higher rate fits the training domains too well. Narrow ones need it.
+    wide = math.prod(input_shape(task.train)) >= WIDE
+    return {"fit_head": True, "average_weights": True, "lr": 1e-4 if wide else 3e-3}
+
+
 def blueprint_for(model: Section, task: Task) -> Blueprint:
     """Of a resolved experiment's model."""
-    shape = input_shape(task.train)
-    steps = task.preprocessing | _normalisation(model, task, shape[0])
-    hduva = {name: model[name] for name in options_of(HDUVAParts)} if model.kind == "hduva" else None
-    return Blueprint(task.train.classes, shape, model.backbone, steps, hduva, task.train.objective)
+    return _blueprint(model, task, hduva_settings(model))
+
+
+def backbone_blueprint(model: Section, task: Task) -> Blueprint:
+    """Of the backbone alone, for which an experiment need not be resolved."""
+    return _blueprint(model, task, hduva=None)
+
+
+def hduva_settings(model: Section) -> dict[str, Any] | None:
+    return {name: model[name] for name in options_of(HDUVAParts)} if model.kind == "hduva" else None
+
+
+def takes_text(task: Task) -> bool:
+    return bool(task.preprocessing["kind"] == "text")
+
+
+def _blueprint(model: Section, task: Task, hduva: dict[str, Any] | None) -> Blueprint:
+    if text := takes_text(task):
+        if model.mean or model.std:
+            raise ValueError("--mean and --std do not apply to text")
+        shape, steps = [], task.preprocessing
+    else:
+        shape = input_shape(task.train)
+        steps = task.preprocessing | _normalisation(model, task, shape[0])
+    names = [model.backbone, *(name for key, name in (hduva or {}).items() if key.endswith("_backbone"))]
+    files = {name: describe(name, text) for name in names if is_hugging_face(name)}
+    return Blueprint(task.train.classes, shape, model.backbone, steps, hduva, task.train.objective, files or None)
 
 
 def _normalisation(model: Section, task: Task, channels: int) -> dict[str, list[float]]:
@@ -81,11 +126,19 @@ def _normalisation(model: Section, task: Task, channels: int) -> dict[str, list[
     white, own = task.preprocessing["white"], about(model.backbone)
     if own.mean and own.std and white and channels == len(own.mean):
         mean, std = [white * m for m in own.mean], [white * s for s in own.std]
+    elif model.freeze_backbone:  # Its features must not depend on which domains train.
+        usual = ((own.mean, own.std) if own.mean and own.std else IMAGENET) if white else ([0.0], [1.0])
+        mean, std = (
+            [(white or 1) * value for value in (part if len(part) == channels else [fmean(part)] * channels)]
+            for part in usual
+        )
+    elif model.backbone in ("linear", "adapter") and len(input_shape(task.train)) == 1:
+        mean, std = vector_statistics(task.train)
     else:
         mean, std = channel_statistics(task.train)
     result = {"mean": mean, "std": std}
     for name in result:
-        if given := model[name]:
+        if given := getattr(model, name):
             if len(given) not in (1, channels):
                 raise ValueError(f"--{name} takes 1 or {channels} numbers for these inputs, got {len(given)}")
             result[name] = [(white or 1) * value for value in given] * (channels // len(given))
@@ -98,7 +151,9 @@ def model_notes(model: Section) -> list[str]:
     if model.kind != "hduva":
         changed = [name for name, option in options_of(HDUVAParts).items() if model[name] != option.default]
         notes += [f"--{name.replace('_', '-')} has no effect without --model hduva" for name in changed]
-    if not model.pretrained and has_weights(model.backbone) is None:
+    if not model.freeze_backbone and model.adapter != "adapter":
+        notes.append("--adapter has no effect without --freeze-backbone")
+    if not model.pretrained and not model.freeze_backbone and has_weights(model.backbone) is None:
         if model.pretrained is None:
             notes.append(
                 f"{model.backbone} does not say whether its weights are pretrained; "

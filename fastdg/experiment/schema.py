@@ -36,6 +36,7 @@ class Data:
     skip_bad_images: bool = setting(False, "leave out, and count, images that cannot be decoded")
     image_size: int | None = setting(None, "side that images are resized to (default: the backbone's own)", at_least=1)
     augment: bool = setting(True, "crop, flip and recolour image files in training")
+    full_decode: bool = setting(False, "decode all of each image and resize it once, as fastdg 0.1.0 did")
     check_inputs: bool = setting(True, "read every input once before training")
     cache: bool = setting(True, "keep decoded images and a frozen backbone's features on disk, for later runs too")
     cache_dir: str | None = setting(None, "where (default: FASTDG_CACHE_DIR, or your user's cache folder)")
@@ -65,12 +66,14 @@ class HDUVAParts:
 class _Classifier:
     backbone: str | None = setting(
         None,
-        f"{', '.join(BUILT_IN_BACKBONES)}, a timm or torchvision name, or a Python file "
+        f"{', '.join(BUILT_IN_BACKBONES)}, a timm or torchvision name, hf:NAME, or a Python file "
         f"(default: by the data; {FILES_BACKBONE} for image files)",
     )
     pretrained: bool | None = setting(
         None, "start from pretrained weights (default: where the backbone has any); of a file, says what it builds"
     )
+    freeze_backbone: bool = setting(False, "embed each sample once, and train only an adapter and a head above that")
+    adapter: Literal["adapter", "linear", "mlp"] = setting("adapter", "what is trained above a frozen backbone")
     mean: list[float] | None = setting(
         None,
         "subtracted from the inputs: one number, or one for each channel, of pixels in [0, 1] "

@@ -37,6 +37,8 @@ def _nested(flat: dict[str, Any]) -> Config:
         return {name: flat[name] for name in options_of(schema) if name in flat}
 
     data = {"image_size": flat["image_size"], "augment": flat["augment"]}
+    if flat["image_size"] and not flat.get("stored_size"):
+        data["full_decode"] = True
     if "data" in flat:  # Only a finished run says where its data was.
         data["source"] = flat["data"]
     # These are the domains that the parts had. They were chosen by domain only if they share none.

@@ -2,5 +2,6 @@
 
 from fastdg.models.classifier import Classifier, Outputs
 from fastdg.models.hduva import HDUVA
+from fastdg.models.huggingface import text_encoder
 
-__all__ = ["HDUVA", "Classifier", "Outputs"]
+__all__ = ["HDUVA", "Classifier", "Outputs", "text_encoder"]

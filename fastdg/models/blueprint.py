@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fastdg.models.backbones import build_backbone
 from fastdg.models.classifier import Classifier
 from fastdg.models.hduva import HDUVA
+from fastdg.models.huggingface import Files, TextEncoder, Tokenise
 from fastdg.models.modes import mode
 
 
@@ -30,21 +31,36 @@ class Normalize(nn.Module):
         return ((x if x.is_floating_point() else x.to(self.mean.dtype)) - self.mean) / self.std
 
 
+class Frozen(nn.Sequential):
+    """Layers that never learn, and stay in eval mode."""
+
+    def train(self, mode: bool = True) -> "Frozen":
+        return super().train(False)
+
+
 @dataclass(frozen=True)
 class Blueprint:
     """All that a model is, apart from its weights. For a user's own modules only the first two fields are known."""
 
     classes: list[int | str]
-    input_shape: list[int]
+    input_shape: list[int]  # empty for text
     backbone: str | None = None
     preprocessing: dict[str, Any] | None = None  # the reader's steps, and the `mean` and `std` that follow them
     hduva: dict[str, Any] | None = None  # its settings, `topic_backbone` and `domain_backbone`; None for a linear head
     objective: str = "classification"
+    hugging_face: dict[str, Files] | None = field(default=None, repr=False)  # for each such backbone, by its name
+    adapter: dict[str, Any] | None = None  # above a frozen backbone: its `name`, and the features' `mean` and `std`
 
     def build(self, pretrained: bool) -> Classifier:
         """A new classifier: normalisation, the backbone, and a linear head or HDUVA's parts."""
         if self.backbone is None:
             raise ValueError("this model was made of your own modules: build them again and pass them to fastdg.load")
+        if self.adapter is not None:
+            model = self.trained_part().build(pretrained)
+            model.featurizer = nn.Sequential(OrderedDict(frozen=self.build_frozen(pretrained), top=model.featurizer))
+            return model
+        if self.hduva is not None and not self.input_shape:
+            raise ValueError("HDUVA reconstructs its inputs, so it takes text only with --freeze-backbone")
         example = torch.zeros(1, *self.input_shape)
         featurizer, width = self._featurizer(self.backbone, example, pretrained)
         if self.hduva is None:
@@ -59,10 +75,31 @@ class Blueprint:
         model.classes = list(self.classes)
         return model
 
+    def trained_part(self) -> "Blueprint":
+        """Above a frozen backbone that is a model of its features. Otherwise it is the whole."""
+        if self.adapter is None:
+            return self
+        name, shape = self.adapter["name"], [len(self.adapter["mean"])]
+        return replace(self, input_shape=shape, backbone=name, preprocessing=self.adapter, adapter=None)
+
+    def build_frozen(self, pretrained: bool) -> Frozen:
+        """The normalisation and the backbone alone."""
+        assert self.backbone is not None
+        featurizer, _ = self._featurizer(self.backbone, torch.zeros(1, *self.input_shape), pretrained)
+        return Frozen(OrderedDict(featurizer.named_children())).requires_grad_(False).eval()
+
+    def tokeniser(self) -> Tokenise | None:
+        """Of a model that takes text."""
+        files = (self.hugging_face or {}).get(self.backbone or "")
+        return Tokenise(files) if files and not self.input_shape else None
+
     def _featurizer(self, name: str, example: Tensor, pretrained: bool) -> tuple[nn.Sequential, int]:
         assert self.preprocessing is not None
+        files = (self.hugging_face or {}).get(name)
+        backbone = build_backbone(name, self.input_shape, len(self.classes), pretrained, files)
+        if isinstance(backbone, TextEncoder):
+            return nn.Sequential(OrderedDict(backbone=backbone)), backbone.width
         normalize = Normalize(self.preprocessing["mean"], self.preprocessing["std"], len(self.input_shape))
-        backbone = build_backbone(name, self.input_shape, len(self.classes), pretrained)
         featurizer = nn.Sequential(OrderedDict(normalize=normalize, backbone=backbone, flatten=nn.Flatten()))
         try:
             with mode(featurizer, training=False), torch.no_grad():

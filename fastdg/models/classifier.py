@@ -25,7 +25,7 @@ class Classifier(nn.Module):
     """
 
     task_weight = 1.0
-    preprocess: Callable[[Any], Tensor]  # of a model from `fastdg.load`
+    preprocess: Callable[[Any], Any]  # of a model from `fastdg.load`
 
     def __init__(self, featurizer: nn.Module, head: nn.Module) -> None:
         super().__init__()

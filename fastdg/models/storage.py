@@ -1,18 +1,22 @@
 """`model.safetensors`: the weights, with the blueprint as metadata. A backbone's Python file is kept beside it."""
 
 import json
+import re
+from collections.abc import Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
+from torch import Tensor
 
 from fastdg.models.backbones import is_file
 from fastdg.models.blueprint import Blueprint
 from fastdg.models.classifier import Classifier
 
 FORMAT_VERSION = 1
+ONLY_IF_SET = ("hugging_face", "adapter")
 
 
 def _copy_name(role: str) -> str:
@@ -32,12 +36,20 @@ def backbone_files(blueprint: Blueprint) -> dict[str, bytes]:
     return files
 
 
-def encode_model(model: Classifier, blueprint: Blueprint) -> bytes:
-    """The file's contents. Its tensors are `model.state_dict()`, and each blueprint field is a JSON metadata entry."""
+def encode_model(model: Classifier, blueprint: Blueprint, frozen: Mapping[str, Tensor] | None = None) -> bytes:
+    """The file's contents. Its tensors are `model.state_dict()`, and each blueprint field is a JSON metadata entry.
+
+    With `frozen`, the weights of a frozen backbone, `model` is the part above it, and the file holds both.
+    """
+    weights = model.state_dict()
+    if frozen is not None:
+        weights = {re.sub(r"^featurizer\.", "featurizer.top.", key): value for key, value in weights.items()}
+        weights |= {f"featurizer.frozen.{key}": value for key, value in frozen.items()}
     # safetensors refuses tied and channels-last tensors, so each gets plain storage of its own.
-    weights = {k: v.to("cpu", memory_format=torch.contiguous_format, copy=True) for k, v in model.state_dict().items()}
+    weights = {k: v.to("cpu", memory_format=torch.contiguous_format, copy=True) for k, v in weights.items()}
     blueprint = blueprint.with_backbones(lambda role, name: _copy_name(role) if is_file(name) else name)
     entries = {"format_version": FORMAT_VERSION, **asdict(blueprint)}
+    entries = {key: value for key, value in entries.items() if value or key not in ONLY_IF_SET}
     return save(weights, {key: json.dumps(value) for key, value in entries.items()})
 
 

@@ -1,5 +1,6 @@
 """What a resumed run, or another rank, must have in common with the first."""
 
+import copy
 import json
 import zlib
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdg.data import DomainDataset
+from fastdg.data.images import ImageFiles, for_fingerprint
 from fastdg.data.loading import Loader, Pick
 from fastdg.data.transfer import tensors_in
 
@@ -71,6 +73,9 @@ def _fingerprint(data: DomainDataset) -> dict[str, Any]:
     if isinstance(data.x, Tensor | np.ndarray) and data.collate is None:
         whole = data.x.nbytes <= WHOLE_BYTES
         return result | {"inputs": _inputs_digest(data, len(data) if whole else SAMPLED_ROWS)}
+    if isinstance(data.x, ImageFiles):
+        data = copy.copy(data)
+        data.x = for_fingerprint(data.x)
     # A Dataset with a generator of its own gives other inputs each time, which say nothing.
     first, second = (_inputs_digest(data, SAMPLED_ITEMS) for _ in range(2))
     return result | ({"inputs": first} if first == second else {})

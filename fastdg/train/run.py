@@ -16,6 +16,7 @@ from torch import Tensor
 from fastdg import _backends
 from fastdg._settings import defaults_of
 from fastdg.data.dataset import DomainDataset, with_classes
+from fastdg.data.loading import is_rendered
 from fastdg.models import Classifier
 from fastdg.models.blueprint import Blueprint
 from fastdg.models.speed import plain_convolutions, set_layout, takes_channels_last
@@ -23,6 +24,7 @@ from fastdg.models.storage import encode_model
 from fastdg.train import identity
 from fastdg.train.averaging import SWAD, TailAverage
 from fastdg.train.evaluation import Observed, first_output, fixed_sample, output_classes
+from fastdg.train.head import check_head, start_head
 from fastdg.train.loop import Loop, leaves_parameters_unused
 from fastdg.train.method import Context, Method, stages_of, start
 from fastdg.train.ranks import SharedClock
@@ -86,12 +88,16 @@ class Run:
                     identity.require_same(other, first, f"rank {rank}")
                 self.ranks.copy_first(model)
             self.selection.check_support(model)
+            if settings.fit_head:
+                check_head(model, data)
             self.method = start(method, model, Context(self.settings, runtime, trained_on))
             self.stages = deque(stages_of(self.method))
             probe = partial(leaves_parameters_unused, model, self._first_outputs)
             self.search_for_unused = self.ranks.world > 1 and probe()
             # A user's own optimiser might `view` the weights.
+            runtime.loader.channels_last = True  # for the probe
             self.channels_last = settings.optimizer is None and takes_channels_last(model, probe)
+            runtime.loader.channels_last = self.channels_last
         self.relaid: list[torch.nn.Parameter] = []  # the model's weights that are channels-last while it trains
         self.loop: Loop | None = None
         self.position, self.saved_at, self.clock = 0, time.monotonic(), SharedClock(self.ranks)
@@ -163,6 +169,9 @@ class Run:
         """Train every stage. However that ends, the model has the best weights so far."""
         try:
             self._prepare_device()
+            if self.settings.fit_head and self.loop is None:  # A resumed run has its head.
+                with self.runtime.seeded(self.settings.seed, "head"):
+                    start_head(self.model, self.method.data, self.runtime.for_evaluation())
             while self.loop or self.stages:
                 if self.loop is None:
                     self.loop = self._next_loop()
@@ -184,7 +193,8 @@ class Run:
             if ops:
                 features = first_output(self.model.featurizer, self.data, runtime, runtime.precision)
                 dtype, width = features.dtype, features.numel()
-            self.kernel_checks = try_kernels(("mix_gather", *ops), runtime.device, dtype, width, self.ranks)
+            loading = "augment" if is_rendered(self.data) else "mix_gather"
+            self.kernel_checks = try_kernels((loading, *ops), runtime.device, dtype, width, self.ranks)
         for part in filter(None, (self.data, self.val)):
             runtime.loader.keep_on_device(part)
 
@@ -248,16 +258,18 @@ class Run:
         self.write(lambda directory: directory.write_checkpoint(contents))
         self.saved_at = time.monotonic()
 
-    def train_and_score(self, blueprint: Blueprint, test: DomainDataset | None = None) -> dict[str, Any]:
-        """Train, write the model and return the results. `test` is first read once the model is on disk."""
+    def train_and_score(
+        self, blueprint: Blueprint, test: DomainDataset | None = None, frozen: dict[str, Tensor] | None = None
+    ) -> dict[str, Any]:
+        """Train, write the model (above any `frozen` weights) and return the results. `test` is first read after."""
         try:
             self.train()
         except BaseException:
             if self.best is not None and self.directory is not None:  # A run that is stopped keeps what it had.
                 with suppress(OSError):  # The first error is the one to report.
-                    self.directory.write(MODEL, encode_model(self.model, blueprint))
+                    self.directory.write(MODEL, encode_model(self.model, blueprint, frozen))
             raise
-        self.write(lambda directory: directory.write(MODEL, encode_model(self.model, blueprint)))
+        self.write(lambda directory: directory.write(MODEL, encode_model(self.model, blueprint, frozen)))
         assert self.best is not None
         # A large training set is scored on a sample: a whole pass would cost a third of an epoch.
         parts = {"train": self.data.subset(fixed_sample(self.data)), "val": self.val, "test": test}

@@ -42,6 +42,7 @@ class Settings:
         False, "keep the mean of the weights over the last three quarters of the steps, or over those that SWAD finds"
     )
     freeze_batch_norm: bool = setting(False, "keep batch norm on its running statistics, as suits pretrained layers")
+    fit_head: bool = setting(False, "start a linear head from a direct fit to the training samples' features")
     compile: bool = setting(False, "train the featurizer under torch.compile, which takes a while at the start")
     seed: int = setting(0, "fixes the validation split, the batches, augmentation and dropout", at_least=0)
     memory_gib: float | None = setting(None, "what a method may take for the samples' embeddings", above=0)

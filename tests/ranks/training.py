@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from steps import batch_of
@@ -92,7 +93,20 @@ def searches_case(group, folder):
     return found
 
 
+def frozen_case(group, folder):
+    """Each rank embeds its share, and all get every feature and the same model."""
+    rng, index = np.random.default_rng(0), np.arange(21)
+    folder.mkdir(exist_ok=True)
+    file = folder / f"data-{Ranks.of(group).rank}.npz"
+    np.savez(file, x=rng.normal(size=(21, 8)), y=index % 2, domain=index % 3)
+    data = {"source": str(file), "test_domains": [2], "cache_dir": str(folder / "cache")}
+    model = {"backbone": "mlp", "freeze_backbone": True, "adapter": "linear"}
+    fastdg.Experiment(data, model, "erm", {"epochs": 1, "device": "cpu"}).run(folder / "run")
+    return fastdg.load(folder / "run").state_dict()
+
+
 LIKE_ONE_PROCESS = {
+    "frozen": frozen_case,
     "means": partial(means_case, [0, 30, 1, 31, 2, 14, 3]),
     "means of one sample": partial(means_case, [20]),
     "fit-balanced": partial(fit_case, fastdg.MatchDG(contrastive_epochs=0, matching="balanced")),

@@ -55,7 +55,7 @@ def test_uneven_batches_compile_once_and_train_the_same(monkeypatch, method, gra
     compiled, compile_ = [], torch.compile
     monkeypatch.setattr(torch, "compile", lambda f: compile_(f, backend=lambda g, _: compiled.append(g) or g.forward))
     torch._dynamo.reset()
-    data, sizes = images().subset(torch.arange(1, 27)), set()
+    data, sizes = images().subset(torch.arange(1, 28)), set()
     models = [network(), network()]
     models[0].head.register_forward_hook(lambda head, _, out: sizes.add(len(out)) if head.training else None)
     for model, asked in zip(models, (False, True), strict=True):

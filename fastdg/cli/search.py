@@ -1,0 +1,94 @@
+"""`fastdg search`."""
+
+import argparse
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fastdg._text import aligned, printable
+from fastdg.cli.console import note, say
+from fastdg.cli.errors import Parser, fail
+from fastdg.cli.variants import METHODS_HELP, add_shared, read_variants, slurm_settings
+from fastdg.methods import METHODS
+from fastdg.tuning.rules import COMPLETE, HELD_OUT, IN_DOMAIN
+from fastdg.tuning.searching import BEST, MINUTES, SUMMARY, TRIALS, USUAL_METHODS, search
+from fastdg.tuning.tables import as_flags, figure, signed
+
+
+def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
+    own = _own_parser(parser.prog, required=False).parse_known_args(words)[0]
+    specs = [name for spec in own.methods or USUAL_METHODS for name in (METHODS if spec == "all" else [spec])]
+    shared, variants = read_variants(parser, partial(_own_parser, parser.prog, True), words, specs, own.config)
+    summary = search(
+        shared,
+        own.out,
+        methods=variants,
+        trials=own.trials,
+        minutes=own.minutes,
+        selection=own.selection,
+        jobs=own.jobs,
+        slurm=slurm_settings(own.slurm),
+        tell=_show,
+    )
+    say(f"\n{_table(summary)}\n\n{_verdict(summary)}")
+    note(text for text in summary["notes"] if text.startswith("--trials"))
+    note(summary["best"]["warnings"], "warning")
+    if error := summary["best"]["error"]:
+        return fail("search", ValueError(f"the winner could not be trained on all the domains: {error}"), status=1)
+    say(printable(f"wrote {own.out / BEST} and {own.out / SUMMARY}"))
+    return 0
+
+
+def _own_parser(prog: str, required: bool) -> Parser:
+    parser = Parser(prog=prog, add_help=False)
+    add = parser.add_argument
+    add("--methods", nargs="+", metavar="M", help=f"all, or some {METHODS_HELP} (default: {' '.join(USUAL_METHODS)})")
+    add("--trials", type=int, metavar="N", help=f"over all methods (with no budget: {TRIALS}, or {MINUTES:g} minutes)")
+    add("--minutes", type=float, metavar="M", help="for the trials, once the data is read")
+    add("--selection", metavar="RULE", help=f"{HELD_OUT} (the default where two domains train) or {IN_DOMAIN}")
+    add_shared(parser, jobs="one for each GPU, or for each core if the network is small")
+    add("--out", type=Path, required=required, metavar="DIR", help="the same command continues a search that is there")
+    return parser
+
+
+def _show(kind: str, value: Any) -> None:
+    if kind == "note":
+        note([value])
+    elif value["seconds"] or value["reason"]:
+        ending = figure(value["score"], value["metric"]) if value["status"] == COMPLETE else value["status"]
+        line = f"[{value['number']}] {_name(value)}: {ending}" + f": {value['reason']}" * bool(value["reason"])
+        say(printable(f"{line} ({value['seconds']:.1f} s)"), sys.stderr)
+
+
+def _name(trial: dict[str, Any]) -> str:
+    return f"{trial['method']} {as_flags(trial['settings'])}".strip()
+
+
+def _table(summary: dict[str, Any]) -> str:
+    metric, sign = summary["metric"], 1 if summary["higher_is_better"] else -1
+    rows = [["method", "trials", "defaults", "best"]]
+    for method in dict.fromkeys(trial["method"] for trial in summary["trials"]):
+        own = [trial for trial in summary["trials"] if trial["method"] == method]
+        best = max((t["score"] for t in own if t["status"] == COMPLETE), key=lambda score: sign * score, default=None)
+        first = figure(own[0]["score"], metric) if own[0]["status"] == COMPLETE else own[0]["status"]
+        rows.append([method, str(len(own)), first, figure(best, metric)])
+    where = "held-out training domains" if summary["rule"] == HELD_OUT else "validation data"
+    return f"{metric} on {where}\n{aligned(rows)}"
+
+
+def _verdict(summary: dict[str, Any]) -> str:
+    metric, winner, expected = summary["metric"], summary["winner"], summary["expectation"]
+    lines = [f"winner: {_name(winner)}, at {figure(winner['score'], metric)}"]
+    for name, title in (("erm", "ERM's defaults"), ("linear", "the linear baseline"), ("leader", "the best score")):
+        if (margin := summary["margins"][name]) and margin["trial"] != winner["trial"]:
+            gain, low, high = (signed(margin[key], metric) for key in ("gain", "low", "high"))
+            why = "; the winner is simpler" if name == "leader" else ""
+            lines.append(f"  against {title}: {gain} ({margin['level']:.0%} interval {low} to {high}){why}")
+    value, low, high = (figure(expected[key], metric) for key in ("value", "low", "high"))
+    lines.append(f"expect on {expected['on']}: {value} ({expected['level']:.0%} interval {low} to {high})")
+    if summary["best"]["test"]:
+        lines.append(f"test {metric}: {figure(summary['best']['test_score'], metric)}")
+    if summary["out_of_time"]:
+        lines.append("time ran out; the same command with more --minutes goes on")
+    return "\n".join(map(printable, lines))

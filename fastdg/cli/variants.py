@@ -1,0 +1,80 @@
+"""The flags that `search` and `compare` share: `--methods`, each with flags of its own, and where runs go."""
+
+import argparse
+import shlex
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from fastdg.cli import train
+from fastdg.cli.console import note
+from fastdg.cli.errors import Parser
+from fastdg.cli.flags import Flags
+from fastdg.experiment import Experiment
+from fastdg.experiment.config import layered, read_config
+from fastdg.experiment.method_choice import find_method
+from fastdg.methods import METHODS
+from fastdg.train import Method
+
+METHODS_HELP = (
+    f"of {', '.join(METHODS)}, or FILE.py:CLASS; one may bring flags of its own, in quotes: "
+    '"matchdg --matching balanced"'
+)
+
+
+def add_shared(parser: Parser, jobs: str) -> None:
+    add = parser.add_argument
+    add("--jobs", type=int, metavar="J", help=f"runs at once, each in a process or a Slurm job (default: {jobs})")
+    add(
+        "--slurm",
+        nargs="*",
+        metavar="KEY=VALUE",
+        help="submit the runs to Slurm, with submitit's settings, such as partition=gpu gpus_per_node=1",
+    )
+    add("--config", metavar="FILE", help=train.CONFIG_HELP)
+
+
+def slurm_settings(pairs: list[str] | None) -> dict[str, Any] | None:
+    if pairs is None:
+        return None
+    if bad := [pair for pair in pairs if not all(pair.partition("="))]:
+        raise ValueError(f"--slurm takes KEY=VALUE, got {bad[0]!r}")
+    settings = dict(pair.split("=", 1) for pair in pairs)
+    return {key: int(value) if value.isdecimal() else value for key, value in settings.items()}
+
+
+def read_variants(
+    parser: argparse.ArgumentParser,
+    own_parser: Callable[[], Parser],
+    words: list[str],
+    specs: Sequence[str],
+    config: str | None,
+    leave_out: Collection[str] = (),
+) -> tuple[Experiment, dict[str, Experiment]]:
+    """What was given for all methods, and for each of `specs`."""
+    kinds = {spec: find_method(next(iter(shlex.split(spec)), spec)) for spec in specs}
+
+    def flags_for(kind: type[Method] | None) -> Flags:
+        flags = Flags(parser.prog, parser.description, parents=[own_parser()])
+        flags.add_section("data")
+        flags.add_section("model")
+        flags.add_section("training", leave_out=leave_out)
+        flags.add_methods(kind, list(kinds.values()))
+        return flags
+
+    flags = flags_for(None)
+    given = flags.read(words)[0]
+    file = read_config(config) if config else {}
+    train.announce_files(layered(file | {"method": {}}, given), words)
+    shared = flags.experiment(file | {"method": {}}, given)
+
+    variants, unused = {}, {}
+    for spec, kind in kinds.items():
+        name, *its_flags = shlex.split(spec)
+        if {word.partition("=")[0] for word in its_flags} & {"--data", "--test-domains", "--out", "--seed"}:
+            raise ValueError(f"{spec!r} cannot have its own --data, --test-domains, --out or --seed")
+        flags = flags_for(kind)
+        own, rest = flags.read([*words, *its_flags])
+        unused[spec] = [f"{flag} has no effect on {kind.flag}" for flag in rest["unused"]]
+        variants[spec] = flags.experiment(layered(file, {"method": {"name": name}}), own)
+    note(text for texts in unused.values() for text in texts)
+    return shared, variants

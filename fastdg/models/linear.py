@@ -1,0 +1,93 @@
+"""Fitting a linear head directly, as a model in itself or as the start of training.
+
+Shrunk discriminants and regularised fits of the objective's own loss compete, each scored on training domains that it
+was not fitted on.
+"""
+
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastdg._random import generator_for
+from fastdg.objectives import CLASSIFICATION, Objective
+
+SHRINKAGES = (0.2, 0.02, 0.6)  # of a covariance towards a multiple of the identity; the first is the usual one
+PENALTIES = (0.1, 0.005)  # on the squared weights, for features of unit size; each fit starts from the last
+FOLDS, ITERATIONS = 3, 20
+WIDEST_EXACT, DIRECTIONS = 2048, 512  # Of a wider covariance, only this many principal axes are found.
+MARGIN = 0.01  # of merit, by which another candidate must beat the first: a few domains make a noisy judge
+
+Head = tuple[Tensor, Tensor]  # weight [outputs, width] and bias [outputs]
+
+
+def fit_head(features: Tensor, targets: Tensor, domains: Tensor, outputs: int, objective: Objective) -> Head:
+    centre = features.mean(0)
+    scale = (features - centre).square().mean().sqrt().clamp(min=1e-12)
+    x = (features - centre) / scale
+
+    def candidates(samples: Tensor | slice) -> Iterator[Head]:
+        if objective is CLASSIFICATION:
+            yield from _discriminants(x[samples], targets[samples], outputs)
+        yield from _regularised(x[samples], targets[samples], outputs, objective.total)
+
+    merits = [
+        [_merit(F.linear(x[held], *head), targets[held], objective) for head in candidates(~held)]
+        for held in _folds(domains)
+    ]
+    gains = torch.tensor(merits or [[0.0]]).mean(0)
+    best = int(gains.argmax()) if gains.max() > gains[0] + MARGIN else 0
+    weight, bias = next(head for i, head in enumerate(candidates(slice(None))) if i == best)
+    return weight / scale, bias - weight @ centre / scale
+
+
+def _folds(domains: Tensor) -> list[Tensor]:
+    """Masks of the samples that are held out in turn: whole domains, unless there is only one."""
+    present, places = domains.unique(return_inverse=True)
+    if len(present) == 1:
+        places = torch.randperm(len(domains), generator=generator_for("folds"))
+    folds = [places % FOLDS == fold for fold in range(FOLDS)]
+    return [held for held in folds if held.any() and not held.all()]
+
+
+def _merit(outputs: Tensor, targets: Tensor, objective: Objective) -> float:
+    if objective is CLASSIFICATION:  # A discriminant is overconfident, so its loss would not do it justice.
+        return float((outputs.argmax(1) == targets).float().mean())
+    return -float(objective.losses(outputs, targets).mean())
+
+
+def _discriminants(x: Tensor, labels: Tensor, classes: int) -> Iterator[Head]:
+    counts = labels.bincount(minlength=classes)
+    means = x.new_zeros(classes, x.shape[1]).index_add_(0, labels, x) / counts.clamp(min=1)[:, None]
+    within = x - means[labels]
+    variances, directions = _principal_axes(within)
+    average = within.square().mean().clamp(min=1e-6)
+    along = means @ directions
+    for shrinkage in SHRINKAGES:
+        floor = shrinkage * average  # It is all the variance that there is outside `directions`.
+        weight = (along / ((1 - shrinkage) * variances + floor)) @ directions.T + (means - along @ directions.T) / floor
+        yield weight, (counts.clamp(min=1e-3) / len(x)).log() - (weight * means).sum(1) / 2
+
+
+def _principal_axes(x: Tensor) -> tuple[Tensor, Tensor]:
+    if x.shape[1] <= WIDEST_EXACT:
+        variances, directions = torch.linalg.eigh(x.T @ x / len(x))
+        return variances.clamp(min=0), directions
+    _, sizes, directions = torch.svd_lowrank(x, min(DIRECTIONS, len(x)), niter=1)
+    return sizes.square() / len(x), directions
+
+
+def _regularised(x: Tensor, targets: Tensor, outputs: int, total: Callable[[Tensor, Tensor], Tensor]) -> Iterator[Head]:
+    weight, bias = x.new_zeros(outputs, x.shape[1], requires_grad=True), x.new_zeros(outputs, requires_grad=True)
+    for penalty in PENALTIES:
+        solver = torch.optim.LBFGS([weight, bias], max_iter=ITERATIONS, history_size=10, line_search_fn="strong_wolfe")
+
+        def loss(solver: torch.optim.LBFGS = solver, penalty: float = penalty) -> Tensor:
+            solver.zero_grad()
+            value = total(F.linear(x, weight, bias), targets) / len(x) + penalty / 2 * weight.square().sum()
+            value.backward()
+            return value
+
+        solver.step(loss)
+        yield weight.detach().clone(), bias.detach().clone()

@@ -1,0 +1,32 @@
+"""Starting the head from a direct fit to the features, in place of random weights."""
+
+import torch
+from torch import nn
+
+from fastdg._random import generator_for
+from fastdg.data import DomainDataset
+from fastdg.models import Classifier
+from fastdg.models.linear import fit_head
+from fastdg.objectives import OBJECTIVES
+from fastdg.train.evaluation import infer
+from fastdg.train.runtime import Runtime
+
+MOST_SAMPLES = 20_000
+
+
+def check_head(model: Classifier, data: DomainDataset) -> None:
+    if not isinstance(model.head, nn.Linear) or model.head.bias is None or data.objective == "tokens":
+        raise ValueError("fit_head needs a head that is one nn.Linear with a bias, and one output for each sample")
+
+
+def start_head(model: Classifier, data: DomainDataset, runtime: Runtime) -> None:
+    sample = data.subset(torch.randperm(len(data), generator=generator_for("head"))[:MOST_SAMPLES])
+    features = runtime.ranks.joined(torch.cat(list(infer(model.featurizer, sample, runtime)))).cpu().float()
+    if not features.isfinite().all():
+        raise FloatingPointError("the features hold NaN or infinity before any training; look for NaN in the inputs")
+    objective, outputs = OBJECTIVES[data.objective], len(data.classes)
+    with torch.enable_grad():
+        weight, bias = runtime.ranks.on_first(
+            lambda: fit_head(features, objective.targets(sample.labels), sample.domains, outputs, objective)
+        )
+    model.head.load_state_dict({"weight": weight, "bias": bias})

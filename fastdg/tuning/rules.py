@@ -1,0 +1,144 @@
+"""Selection, as pure functions of trials' records: which one wins, by how much, and which are not worth finishing.
+
+A record has a `status`, a `complexity` and `folds`. A fold has the `score` of the selecting metric, the same on some
+`resamples` that all trials share, the best validation score by `halfway`, and its `domains`' own scores.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from fastdg.objectives import merit, metric_behind
+
+HELD_OUT, IN_DOMAIN, ORACLE = "held-out-domain", "in-domain", "oracle"
+COMPLETE = "complete"
+LEVEL = 0.95  # of a difference's interval
+EXPECTATION_LEVEL = 0.8  # With the usual three domains, a wider one would span nearly all that a score can be.
+LIMITS = {"rmse": (0, math.inf), "mae": (0, math.inf), "r2": (-math.inf, 1), "pearson": (-1, 1)}  # Others are shares.
+
+Trial = dict[str, Any]
+
+
+def score(trial: Trial, metric: str) -> float | None:
+    """Over the folds that can support the metric: their mean or, for a worst case, their worst."""
+    return _joined([fold["score"] for fold in trial["folds"]], metric)
+
+
+def leader(trials: Sequence[Trial], metric: str) -> Trial | None:
+    """The complete trial with the best score. A tie goes to the earlier one."""
+    complete = (trial for trial in trials if trial["status"] == COMPLETE)
+    return max(complete, key=lambda trial: merit(metric, score(trial, metric)), default=None)
+
+
+def simplest_as_good(trials: Sequence[Trial], metric: str) -> Trial | None:
+    """Of the trials that the evidence cannot tell from the leader, the best of the least complex."""
+    if (best := leader(trials, metric)) is None:
+        return None
+
+    def as_good(trial: Trial) -> bool:
+        gain, between_folds, sampling = _gain(best, trial, metric)
+        return gain <= max(_standard_error(between_folds), 2 * sampling)
+
+    close = [trial for trial in trials if trial["status"] == COMPLETE and as_good(trial)]
+    least = min(trial["complexity"] for trial in close)
+    return leader([trial for trial in close if trial["complexity"] == least], metric)
+
+
+def margin(trial: Trial, other: Trial, metric: str) -> dict[str, float]:
+    """How much better `trial` is, paired. The interval is the wider of those from the folds and from the samples."""
+    gain, between_folds, sampling = _gain(trial, other, metric)
+    half = max(_half_width(between_folds, LEVEL), _quantile(math.inf, LEVEL) * sampling)
+    return {"gain": gain, "low": gain - half, "high": gain + half, "level": LEVEL}
+
+
+def mean_interval(values: Sequence[float]) -> dict[str, Any]:
+    """Student's interval for the mean of independent values, which takes two."""
+    mean, half = statistics.mean(values), _half_width(values, LEVEL)
+    low, high = (mean - half, mean + half) if len(values) > 1 else (None, None)
+    return {"mean": mean, "low": low, "high": high, "level": LEVEL, "pairs": len(values)}
+
+
+def expectation(trial: Trial, metric: str, rule: str) -> dict[str, Any]:
+    """Where one more domain's score should fall, if it is like the held-out ones. Without any, it says less."""
+    plain = metric_behind(metric)
+    values = [own[plain] for fold in trial["folds"] for own in fold["domains"].values() if own[plain] is not None]
+    if rule == HELD_OUT and len(values) > 1:
+        about, name, mean = "a new domain", plain, statistics.mean(values)
+        half = _half_width(values, EXPECTATION_LEVEL) * math.sqrt(len(values) + 1)
+    else:
+        about, name, mean = "more data like the validation data", metric, score(trial, metric)
+        half = _quantile(math.inf, EXPECTATION_LEVEL) * _spread(_resampled(trial, metric))
+    least, most = LIMITS.get(plain, (0, 1))
+    interval = {"low": max(least, mean - half), "high": min(most, mean + half), "level": EXPECTATION_LEVEL}
+    return {"on": about, "metric": name, "value": mean, **interval, "domains": len(values)}
+
+
+def bars(trials: Sequence[Trial], metric: str) -> list[float]:
+    """For each fold but the last, the merit below which a trial that has come so far is stopped.
+
+    That is the median of the complete trials at that point, less twice the sampling error of a score.
+    """
+    complete = [trial for trial in trials if trial["status"] == COMPLETE]
+    folds = len(complete[0]["folds"]) if complete else 0
+    cuts = ([{"folds": trial["folds"][:done]} for trial in complete] for done in range(1, folds))
+    return [_bar([score(trial, metric) for trial in cut], cut, metric) for cut in cuts]
+
+
+def halfway_bar(trials: Sequence[Trial], metric: str) -> float:
+    """The same for a trial of one fold, halfway through its epochs."""
+    complete = [trial for trial in trials if trial["status"] == COMPLETE]
+    return _bar([trial["folds"][0]["halfway"] for trial in complete], complete, metric)
+
+
+def _bar(scores: Sequence[float | None], trials: Sequence[Trial], metric: str) -> float:
+    if not scores or None in scores:
+        return -math.inf
+    noise = statistics.median(_spread(_resampled(trial, metric)) for trial in trials)
+    return statistics.median(merit(metric, value) for value in scores) - 2 * noise
+
+
+def _gain(trial: Trial, other: Trial, metric: str) -> tuple[float, list[float], float]:
+    """The gain in merit, each fold's own, and the standard error that the choice of samples gives it."""
+
+    def gains(ours: Sequence[float | None], theirs: Sequence[float | None]) -> list[float]:
+        pairs = (pair for pair in zip(ours, theirs, strict=True) if None not in pair)
+        return [merit(metric, first) - merit(metric, second) for first, second in pairs]
+
+    by_fold = gains(*([fold["score"] for fold in side["folds"]] for side in (trial, other)))
+    whole = merit(metric, score(trial, metric)) - merit(metric, score(other, metric))
+    sampling = _spread(gains(_resampled(trial, metric), _resampled(other, metric)))
+    return whole, [] if _is_worst_case(metric) else by_fold, sampling
+
+
+def _resampled(trial: Trial, metric: str) -> list[float | None]:
+    return [_joined(values, metric) for values in zip(*(fold["resamples"] for fold in trial["folds"]), strict=True)]
+
+
+def _joined(values: Sequence[float | None], metric: str) -> float | None:
+    if not (known := [value for value in values if value is not None]):
+        return None
+    return min(known, key=lambda value: merit(metric, value)) if _is_worst_case(metric) else statistics.fmean(known)
+
+
+def _is_worst_case(metric: str) -> bool:
+    return metric != metric_behind(metric)
+
+
+def _spread(values: Sequence[float | None]) -> float:
+    known = [value for value in values if value is not None]
+    return statistics.stdev(known) if len(known) > 1 else 0.0
+
+
+def _standard_error(values: Sequence[float]) -> float:
+    return _spread(values) / math.sqrt(max(len(values), 1))
+
+
+def _half_width(values: Sequence[float], level: float) -> float:
+    return _quantile(len(values) - 1, level) * _standard_error(values) if len(values) > 1 else 0.0
+
+
+def _quantile(freedom: float, level: float) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(min(freedom, 1e6), (1 + level) / 2))

@@ -1,0 +1,123 @@
+"""The trials of one search, asked for in rounds that depend only on the rounds before."""
+
+import math
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from fastdg.experiment import Experiment
+from fastdg.objectives import merit
+from fastdg.tuning import rules
+from fastdg.tuning.journal import key_for
+from fastdg.tuning.rules import COMPLETE, Trial
+from fastdg.tuning.schedule import Plan, Request
+from fastdg.tuning.spaces import LINEAR, Proposer, space_of, with_settings
+from fastdg.tuning.work import OUT_OF_TIME, REFUSED, STOPPED, Outline, Try, outcome
+
+ROUND = 8  # trials, or half as many as there have been if that is more
+
+
+@dataclass(kw_only=True)
+class Study:
+    """`baselines` are tried once, and `methods` share the budget. Those in both count as methods."""
+
+    variants: Mapping[str, Experiment]
+    methods: list[str]
+    baselines: list[str]
+    outline: Outline
+    rule: str
+    metric: str
+    seed: int
+    budget: float  # of trials
+    with_test: bool = False
+    deadline: float = math.inf
+    done: Callable[[Trial], object] = lambda trial: None
+    trials: list[Trial] = field(default_factory=list)
+    experiments: list[Experiment] = field(default_factory=list)  # by the trial's number
+
+    def plan(self) -> Plan:
+        usable = [name for name in self.methods if name in self.outline.resolved]
+        tried = usable[: int(min(self.budget, len(usable)))]
+        refused = [name for name in self.methods if name not in usable]
+        first = list(dict.fromkeys([*self.baselines, *tried, *refused]))
+        # The baselines and the first method finish whatever the time, so that there is a winner to compare.
+        yield from self._round([(name, {}) for name in first], at_any_cost={*self.baselines, *tried[:1]})
+
+        defaults = [trial for trial in self.trials if trial["method"] in tried and trial["status"] != REFUSED]
+        used = len(defaults)
+        spaces = {t["method"]: space_of(*self._both(t["method"])) for t in defaults}
+        spaces = {name: space for name, space in spaces.items() if space}
+        if not spaces or used >= self.budget or self._out_of_time():
+            return
+        proposer = Proposer(spaces, self.outline.resolved, self.seed)
+        for trial in defaults:
+            if trial["method"] in spaces:
+                proposer.tell(proposer.ask(trial["method"])[0], self._merit(trial))
+        while used < self.budget and not self._out_of_time():
+            asked = [proposer.ask() for _ in range(int(min(max(ROUND, used // 2), self.budget - used)))]
+            yield from self._round([(method, drawn) for _, method, drawn in asked])
+            for (ticket, _, _), trial in zip(asked, self.trials[-len(asked) :], strict=True):
+                proposer.tell(ticket, self._merit(trial))
+            used += len(asked)
+            if {trial["status"] for trial in self.trials[-len(asked) :]} == {REFUSED} and self.budget == math.inf:
+                return
+
+    def _both(self, method: str) -> tuple[Experiment, Experiment]:
+        return self.variants[method], self.outline.resolved[method]
+
+    def _out_of_time(self) -> bool:
+        return any(trial["status"] == OUT_OF_TIME for trial in self.trials)
+
+    def _merit(self, trial: Trial) -> float:
+        """A stopped trial's folds may be the easy ones, so it ranks with those that failed."""
+        return merit(self.metric, trial["score"] if trial["status"] == COMPLETE else None)
+
+    def _round(self, asked: list[tuple[str, dict[str, Any]]], at_any_cost: set[str] | None = None) -> Plan:
+        peers = [trial for trial in self.trials if trial["method"] in self.methods]
+        limits: dict[str, Any] = {"bars": rules.bars(peers, self.metric)}
+        if self.rule == rules.IN_DOMAIN:
+            limits["halfway_bar"] = rules.halfway_bar(peers, self.metric)
+        requests, waiting = [], []
+        for method, drawn in asked:
+            experiment, reason = self.variants[method], self.outline.refused.get(method)
+            try:
+                experiment = experiment if reason else with_settings(*self._both(method), drawn)
+            except ValueError as error:  # Settings may rule each other out.
+                reason = str(error)
+            self.trials.append(trial := self._new_trial(method, drawn))
+            self.experiments.append(experiment)
+            if reason:
+                self.done(self._fill(trial, outcome(REFUSED, reason)))
+                continue
+            deadline = math.inf if method in (at_any_cost or ()) else self.deadline
+            work = Try(experiment, self.rule, self.with_test, deadline=deadline, **limits)
+            key = key_for(experiment, self.rule, self.outline.fingerprint, trial["number"] if drawn else None)
+            requests.append(Request(work, key, self._cost(method), partial(self._report, trial)))
+            waiting.append(trial)
+        for trial, answer in zip(waiting, (yield requests), strict=True):
+            self._fill(trial, answer)
+
+    def _new_trial(self, method: str, drawn: dict[str, Any]) -> Trial:
+        """From the simplest: the linear model, ERM's defaults, another method's, then ERM and the others tuned."""
+        plain = self.variants[method].method.name == "erm"
+        complexity = 0 if method == LINEAR else 1 + (not plain) + 2 * bool(drawn)
+        return {"number": len(self.trials), "method": method, "settings": drawn, "complexity": complexity}
+
+    def _fill(self, trial: Trial, answer: dict[str, Any]) -> Trial:
+        trial.update(answer, score=rules.score(answer, self.metric) if answer["status"] == COMPLETE else None)
+        return trial
+
+    def _report(self, trial: Trial, answer: dict[str, Any]) -> None:
+        self.done(self._fill(dict(trial), answer))
+
+    def _cost(self, method: str) -> float:
+        timed = (t for t in self.trials if t["method"] == method and t.get("status") in (COMPLETE, STOPPED))
+        return statistics.mean([trial["seconds"] for trial in timed] or [0.0])
+
+
+def published(trial: Trial) -> Trial:
+    """Without what only the rules need."""
+    folds = [{k: v for k, v in fold.items() if k not in ("resamples", "halfway")} for fold in trial["folds"]]
+    return trial | {"folds": folds}
