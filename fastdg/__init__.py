@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastdg import reference
 from fastdg._settings import setting
+from fastdg.augmenting import Augment
 from fastdg.losses import coral, grad_reverse, infonce, irm_penalty, match_distance, match_infonce, vrex_penalty
 from fastdg.matching import MatchedRows, match_balanced, match_nearest, match_objects, match_random
 from fastdg.mixing import lisa_partners, mix_gather
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from fastdg.methods import CORAL, DANN, ERM, IBIRM, IRM, LISAMethod, MatchDG, MixupMethod, VREx, method
     from fastdg.models import HDUVA, Classifier, Outputs
     from fastdg.train import Batch, Draw, Method, Stage, Step, evaluate, fit, load
+    from fastdg.tuning import compare, search
 
 __all__ = [
     "CORAL",
@@ -25,6 +27,7 @@ __all__ = [
     "IBIRM",
     "IRM",
     "LISA",
+    "Augment",
     "Batch",
     "CORALLoss",
     "Classifier",
@@ -43,6 +46,7 @@ __all__ = [
     "Stage",
     "Step",
     "VREx",
+    "compare",
     "coral",
     "evaluate",
     "fit",
@@ -61,12 +65,14 @@ __all__ = [
     "mix_gather",
     "read_data",
     "reference",
+    "search",
     "setting",
     "vrex_penalty",
 ]
 
 # These load on first use, so that a program that wants a loss imports nothing but torch.
 _LAZY = {
+    "tuning": ("compare", "search"),
     "experiment": ("Experiment",),
     "data": ("DomainDataset", "read_data"),
     "models": ("HDUVA", "Classifier", "Outputs"),

@@ -21,6 +21,7 @@ RENAMED = {"data.source": "--data", "model.kind": "--model"}
 METAVARS = {
     "data.source": "NAME|PATH",
     "data.data_dir": "DIR",
+    "data.cache_dir": "DIR",
     "data.class_map": "OLD=NEW",
     "training.tag": "TEXT",
     **{f"data.{role}_domains": "D" for role in ("train", "val", "test")},
@@ -32,6 +33,7 @@ ABOUT = {
 }
 REPEATABLE = {"data.class_map"}
 COMMANDS_OWN = {"--help", "--method", "--methods", "--seeds", "--out", "--resume", "--config"}
+COMMANDS_OWN |= {"--trials", "--minutes", "--selection", "--jobs", "--slurm", "--metrics", "--no-baseline"}
 
 
 class _Extend(argparse.Action):

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from fastdg.data.cache import Cache
 from fastdg.data.dataset import choose_domains
 from fastdg.data.inspection import bad_inputs, without
 from fastdg.data.readers import read_task
@@ -12,13 +13,19 @@ from fastdg.experiment.section import Section
 from fastdg.train.ranks import Ranks
 
 
-def read(data: Section, ranks: Ranks | None = None) -> Task:
+def read(data: Section, ranks: Ranks | None = None, with_test: bool = True) -> Task:
     """Read and check the data, and divide it into its parts. The ranks share the checking."""
     task, ranks = read_task(data.source, request_for(data)), ranks or Ranks()
+    if not with_test:
+        task = replace(task, test=task.test.subset(task.test.positions[:0]))
     if data.skip_bad_images or data.check_inputs:
         shares = ranks.gather(bad_inputs(task, data.skip_bad_images, ranks.rank, ranks.world))
         task = without(task, {position: why for share in shares for position, why in share.items()})
     return _with_validation_domains(task, data.val_domains) if data.val_domains else task
+
+
+def cache_for(data: Section) -> Cache | None:
+    return Cache.at(data.cache_dir) if data.cache else None
 
 
 def request_for(data: Section) -> Request:
@@ -39,6 +46,8 @@ def request_for(data: Section) -> Request:
         columns={role: name for role in COLUMNS if (name := getattr(data, f"{role}_column"))},
         digits=data.digits,
         augment=data.augment,
+        full_decode=data.full_decode,
+        cache=cache_for(data),
     )
 
 

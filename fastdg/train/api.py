@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import warnings
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import fields, replace
@@ -25,6 +26,7 @@ from fastdg.train.rundir import MODEL
 from fastdg.train.runtime import Runtime
 from fastdg.train.selection import Record
 from fastdg.train.settings import EPOCHS, VAL_SHARE, Settings
+from fastdg.train.timing import advice
 
 
 def fit(
@@ -73,6 +75,8 @@ def fit(
             run.open(Path(out), resume)
             results = run.train_and_score(Blueprint(run.data.classes, input_shape(data), objective=data.objective))
             run.write(lambda directory: directory.write_results(results))
+    for message in advice(run.timing.so_far()):
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     runtime.ranks.finished()
     return run.history
 
@@ -115,14 +119,14 @@ def load(run_dir: str | os.PathLike[str], model: Classifier | None = None) -> Cl
     """The model that a run kept, on the CPU and in eval mode, with no download.
 
     `model.classes` names its outputs, and `model.preprocess(sample)` turns an image file, a Pillow image or an array
-    into one input. A run of `fit` has your own modules, so pass them as `model`. A run whose backbone was a Python file
-    holds a copy of that file, which is executed.
+    into one input; of a text model, it turns a list of strings into a batch. A run of `fit` has your own modules, so
+    pass them as `model`. A run whose backbone was a Python file holds a copy of that file, which is executed.
     """
     path = Path(run_dir).expanduser()
     if not (file := path if path.is_file() else path / MODEL).is_file():
         raise FileNotFoundError(f"{path} is not a finished run: it has no {MODEL}")
     model, blueprint = read_model(file, model)
-    model.preprocess = Preprocess(blueprint.input_shape, blueprint.preprocessing or {})
+    model.preprocess = blueprint.tokeniser() or Preprocess(blueprint.input_shape, blueprint.preprocessing or {})
     return model
 
 

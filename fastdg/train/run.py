@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,15 @@ from torch import Tensor
 from fastdg import _backends
 from fastdg._settings import defaults_of
 from fastdg.data.dataset import DomainDataset, with_classes
+from fastdg.data.loading import is_rendered
 from fastdg.models import Classifier
 from fastdg.models.blueprint import Blueprint
+from fastdg.models.speed import plain_convolutions, set_layout, takes_channels_last
 from fastdg.models.storage import encode_model
 from fastdg.train import identity
 from fastdg.train.averaging import SWAD, TailAverage
-from fastdg.train.evaluation import Observed, first_output, output_classes
+from fastdg.train.evaluation import Observed, first_output, fixed_sample, output_classes
+from fastdg.train.head import check_head, start_head
 from fastdg.train.loop import Loop, leaves_parameters_unused
 from fastdg.train.method import Context, Method, stages_of, start
 from fastdg.train.ranks import SharedClock
@@ -28,6 +32,7 @@ from fastdg.train.rundir import MODEL, RESULTS, RunDirectory
 from fastdg.train.runtime import Runtime
 from fastdg.train.selection import Record, Selection
 from fastdg.train.settings import Settings
+from fastdg.train.timing import Timing
 from fastdg.train.trials import try_kernels
 
 Callback = Callable[[Record], object]
@@ -66,6 +71,7 @@ class Run:
         self.directory: RunDirectory | None = None  # on the first rank
         self.observed: dict[str, Observed] = {}
         self.kernel_checks: dict[str, str] = {}
+        self.timing = Timing()
 
         _backends.used.clear()
         with runtime.seeded(settings.seed, "set-up"):
@@ -82,9 +88,17 @@ class Run:
                     identity.require_same(other, first, f"rank {rank}")
                 self.ranks.copy_first(model)
             self.selection.check_support(model)
+            if settings.fit_head:
+                check_head(model, data)
             self.method = start(method, model, Context(self.settings, runtime, trained_on))
             self.stages = deque(stages_of(self.method))
-            self.search_for_unused = self.ranks.world > 1 and leaves_parameters_unused(model, self._first_outputs)
+            probe = partial(leaves_parameters_unused, model, self._first_outputs)
+            self.search_for_unused = self.ranks.world > 1 and probe()
+            # A user's own optimiser might `view` the weights.
+            runtime.loader.channels_last = True  # for the probe
+            self.channels_last = settings.optimizer is None and takes_channels_last(model, probe)
+            runtime.loader.channels_last = self.channels_last
+        self.relaid: list[torch.nn.Parameter] = []  # the model's weights that are channels-last while it trains
         self.loop: Loop | None = None
         self.position, self.saved_at, self.clock = 0, time.monotonic(), SharedClock(self.ranks)
         self.best_weights = _snapshot(model)
@@ -133,6 +147,7 @@ class Run:
         self.model.load_state_dict(saved["model"])
         self.history, self.best, self.best_weights = saved["history"], saved["best"], saved["best_weights"]
         _backends.used.update(saved["backends"])
+        self.timing.parts |= saved.get("timing", {})
         self.write(lambda directory: directory.write_history(self.history))
         if saved["identity"]["epochs"] < self.settings.epochs:  # It is no longer finished.
             self.write(lambda directory: (directory.path / RESULTS).unlink(missing_ok=True))
@@ -154,6 +169,9 @@ class Run:
         """Train every stage. However that ends, the model has the best weights so far."""
         try:
             self._prepare_device()
+            if self.settings.fit_head and self.loop is None:  # A resumed run has its head.
+                with self.runtime.seeded(self.settings.seed, "head"):
+                    start_head(self.model, self.method.data, self.runtime.for_evaluation())
             while self.loop or self.stages:
                 if self.loop is None:
                     self.loop = self._next_loop()
@@ -163,6 +181,7 @@ class Run:
                 self.position, self.loop = self.position + 1, None  # A finished stage's modules are freed.
         finally:
             self.loop = None
+            set_layout(self.relaid, torch.contiguous_format)
             self.model.load_state_dict(self.best_weights)
 
     def _prepare_device(self) -> None:
@@ -174,21 +193,26 @@ class Run:
             if ops:
                 features = first_output(self.model.featurizer, self.data, runtime, runtime.precision)
                 dtype, width = features.dtype, features.numel()
-            self.kernel_checks = try_kernels(("mix_gather", *ops), runtime.device, dtype, width, self.ranks)
+            loading = "augment" if is_rendered(self.data) else "mix_gather"
+            self.kernel_checks = try_kernels((loading, *ops), runtime.device, dtype, width, self.ranks)
         for part in filter(None, (self.data, self.val)):
             runtime.loader.keep_on_device(part)
 
     def _next_loop(self) -> Loop:
         stage, average = self.stages.popleft(), None
+        if self.channels_last:
+            self.relaid = [] if self.stages else plain_convolutions([self.model])
+            set_layout(plain_convolutions(stage.modules.values()) if self.stages else self.relaid, torch.channels_last)
         if self.settings.average_weights and not self.stages:
             swad = self.settings.average_weights == "swad"
             average = SWAD(self.model, self._validation_loss) if swad else TailAverage(self.model)
-        return Loop(stage, self.method, average, self.search_for_unused)
+        return Loop(stage, self.method, average, self.search_for_unused, self.timing)
 
     def _validation_loss(self) -> float:
         assert self.loop is not None and self.val is not None
         self.loop.settle()
-        return self.selection.observe(self.model, self.val).loss
+        with self.timing.of("evaluation"):
+            return self.selection.observe(self.model, self.val).loss
 
     def _stops_early(self, loop: Loop) -> bool:
         if self.stages or loop.step:
@@ -203,7 +227,8 @@ class Run:
         if not self.stages:
             model = self.model if loop.average is None else loop.average.model()
             self.ranks.copy_first(model, buffers_only=True)
-            record |= self.selection.scores(model)
+            with self.timing.of("evaluation"):
+                record |= self.selection.scores(model)
             if self.selection.prefers(record, self.best):
                 self.best, self.best_weights = record, _snapshot(model)
         self.history.append(record)
@@ -228,26 +253,31 @@ class Run:
             "best": self.best,
             "best_weights": self.best_weights,
             "backends": dict(_backends.used),
+            "timing": self.timing.so_far(),
         }
         self.write(lambda directory: directory.write_checkpoint(contents))
         self.saved_at = time.monotonic()
 
-    def train_and_score(self, blueprint: Blueprint, test: DomainDataset | None = None) -> dict[str, Any]:
-        """Train, write the model and return the results. `test` is first read once the model is on disk."""
+    def train_and_score(
+        self, blueprint: Blueprint, test: DomainDataset | None = None, frozen: dict[str, Tensor] | None = None
+    ) -> dict[str, Any]:
+        """Train, write the model (above any `frozen` weights) and return the results. `test` is first read after."""
         try:
             self.train()
         except BaseException:
             if self.best is not None and self.directory is not None:  # A run that is stopped keeps what it had.
                 with suppress(OSError):  # The first error is the one to report.
-                    self.directory.write(MODEL, encode_model(self.model, blueprint))
+                    self.directory.write(MODEL, encode_model(self.model, blueprint, frozen))
             raise
-        self.write(lambda directory: directory.write(MODEL, encode_model(self.model, blueprint)))
+        self.write(lambda directory: directory.write(MODEL, encode_model(self.model, blueprint, frozen)))
         assert self.best is not None
-        parts = {"train": self.data, "val": self.val, "test": test}
-        self.observed = {
-            name: self.selection.observe(self.model, part, detail=True) for name, part in parts.items() if part
-        }
-        splits = {name: self.observed[name].scores() if part else None for name, part in parts.items()}
+        # A large training set is scored on a sample: a whole pass would cost a third of an epoch.
+        parts = {"train": self.data.subset(fixed_sample(self.data)), "val": self.val, "test": test}
+        with self.timing.of("evaluation"):
+            observe = partial(self.selection.observe, self.model, detail=True)
+            self.observed = {name: observe(part) for name, part in parts.items() if part}
+            splits = {name: self.observed[name].scores() if part else None for name, part in parts.items()}
+            measures = self.ranks.on_first(lambda: {name: seen.measures() for name, seen in self.observed.items()})
         headline = dict.fromkeys(["accuracy", self.selection.usual, self.selection.select])
         return {
             "config": self.config,
@@ -259,7 +289,9 @@ class Run:
             "worst_group_accuracy": splits["test"] and splits["test"].get("worst_group_accuracy"),
             **self.method.results(self.best),
             "splits": splits,
-            "measures": self.ranks.on_first(lambda: {name: seen.measures() for name, seen in self.observed.items()}),
+            "measures": measures,
+            "training_samples": len(self.data),
+            "timing": self.timing.so_far(),
         }
 
 
