@@ -14,6 +14,7 @@ COMMANDS = {
     "search": "try methods and their settings on held-out training domains, and train the best",
     "compare": "train each method with each domain held out, and tabulate the accuracies",
     "embed": "write a backbone's features of a data set to an .npz",
+    "export": "write a run's model as one ONNX or torch.export file, which runs without fastdg",
     "cache": "show or empty the cache of decoded images and features",
     "check": "try each back end on this machine against the reference",
 }
