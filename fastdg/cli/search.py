@@ -1,7 +1,6 @@
 """`fastdg search`."""
 
 import argparse
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,11 +8,11 @@ from typing import Any
 from fastdg._text import aligned, printable
 from fastdg.cli.console import note, say
 from fastdg.cli.errors import Parser, fail
-from fastdg.cli.variants import METHODS_HELP, add_shared, read_variants, slurm_settings
+from fastdg.cli.variants import METHODS_HELP, add_shared, read_variants, show_trial, slurm_settings, trial_name
 from fastdg.methods import METHODS
 from fastdg.tuning.rules import COMPLETE, HELD_OUT, IN_DOMAIN
 from fastdg.tuning.searching import BEST, MINUTES, SUMMARY, TRIALS, USUAL_METHODS, search
-from fastdg.tuning.tables import as_flags, figure, signed
+from fastdg.tuning.tables import figure, signed
 
 
 def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
@@ -55,14 +54,8 @@ def _own_parser(prog: str, required: bool) -> Parser:
 def _show(kind: str, value: Any) -> None:
     if kind == "note":
         note([value])
-    elif value["seconds"] or value["reason"]:
-        ending = figure(value["score"], value["metric"]) if value["status"] == COMPLETE else value["status"]
-        line = f"[{value['number']}] {_name(value)}: {ending}" + f": {value['reason']}" * bool(value["reason"])
-        say(printable(f"{line} ({value['seconds']:.1f} s)"), sys.stderr)
-
-
-def _name(trial: dict[str, Any]) -> str:
-    return f"{trial['method']} {as_flags(trial['settings'])}".strip()
+    else:
+        show_trial(value)
 
 
 def _table(summary: dict[str, Any]) -> str:
@@ -79,7 +72,7 @@ def _table(summary: dict[str, Any]) -> str:
 
 def _verdict(summary: dict[str, Any]) -> str:
     metric, winner, expected = summary["metric"], summary["winner"], summary["expectation"]
-    lines = [f"winner: {_name(winner)}, at {figure(winner['score'], metric)}"]
+    lines = [f"winner: {trial_name(winner)}, at {figure(winner['score'], metric)}"]
     for name, title in (("erm", "ERM's defaults"), ("linear", "the linear baseline"), ("leader", "the best score")):
         if (margin := summary["margins"][name]) and margin["trial"] != winner["trial"]:
             gain, low, high = (signed(margin[key], metric) for key in ("gain", "low", "high"))

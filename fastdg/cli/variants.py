@@ -2,11 +2,13 @@
 
 import argparse
 import shlex
+import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from fastdg._text import printable
 from fastdg.cli import train
-from fastdg.cli.console import note
+from fastdg.cli.console import note, say
 from fastdg.cli.errors import Parser
 from fastdg.cli.flags import Flags
 from fastdg.experiment import Experiment
@@ -14,6 +16,8 @@ from fastdg.experiment.config import layered, read_config
 from fastdg.experiment.method_choice import find_method
 from fastdg.methods import METHODS
 from fastdg.train import Method
+from fastdg.tuning.rules import COMPLETE
+from fastdg.tuning.tables import as_flags, figure
 
 METHODS_HELP = (
     f"of {', '.join(METHODS)}, or FILE.py:CLASS; one may bring flags of its own, in quotes: "
@@ -78,3 +82,17 @@ def read_variants(
         variants[spec] = flags.experiment(layered(file, {"method": {"name": name}}), own)
     note(text for texts in unused.values() for text in texts)
     return shared, variants
+
+
+def trial_name(trial: dict[str, Any]) -> str:
+    return f"{trial['method']} {as_flags(trial['settings'])}".strip()
+
+
+def show_trial(trial: dict[str, Any], indent: str = "") -> None:
+    if not trial["seconds"] and not trial["reason"]:  # Time ran out before it began.
+        return
+    ending = figure(trial["score"], trial["metric"]) if trial["status"] == COMPLETE else trial["status"]
+    if trial["reason"]:
+        ending += f": {trial['reason']}"
+    line = f"{indent}trial {trial['number']}, {trial_name(trial)}: {ending} ({trial['seconds']:.1f} s)"
+    say(printable(line), sys.stderr)

@@ -26,14 +26,14 @@ def folds_of(task: Task, rule: str) -> list[tuple[Task, DomainDataset | None]]:
     if rule != HELD_OUT:
         return [(blind, task.test if rule == ORACLE else None)]
     folds: list[tuple[Task, DomainDataset | None]] = []
-    for names in _groups(task.train):
+    for names in domain_groups(task.train):
         held = task.train.in_domains(names)
         val = task.val and task.val.subset(~task.val.in_domains(names))
         folds.append((replace(blind, train=task.train.subset(~held), val=val or None), task.train.subset(held)))
     return folds
 
 
-def _groups(data: DomainDataset) -> list[Any]:
+def domain_groups(data: DomainDataset) -> list[Any]:
     """Domains' names, in groups of about equal size."""
     present, sizes = data.domains.unique(return_counts=True)
     groups: list[set[Any]] = [set() for _ in range(min(MOST_FOLDS, len(present)))]

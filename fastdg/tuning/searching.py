@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,17 +24,15 @@ from fastdg.tuning.pages import write_page
 from fastdg.tuning.rules import COMPLETE, HELD_OUT, IN_DOMAIN, ORACLE, Trial
 from fastdg.tuning.schedule import carry_out
 from fastdg.tuning.spaces import LINEAR, Methods, essence, linear_baseline, variants_of
-from fastdg.tuning.study import Study, published
+from fastdg.tuning.study import Study, Tell, metric_of, published, rule_for
 from fastdg.tuning.tasks import Tasks
-from fastdg.tuning.work import OUT_OF_TIME, Outline, Survey, Train, is_small
+from fastdg.tuning.work import OUT_OF_TIME, SUPERSEDED, Survey, Train, is_small
 
-SUMMARY, BEST, SUPERSEDED = "search.json", "best", "superseded"
+SUMMARY, BEST = "search.json", "best"
 IMAGE_BACKBONE, TEXT_BACKBONE = "hf:facebook/dinov2-small", "hf:sentence-transformers/all-MiniLM-L6-v2"
 USUAL_METHODS = [name for name in ("erm", "matchdg", "coral", "groupdro", "mixup", "vrex", "dann") if name in METHODS]
 TRIALS, MINUTES = 24, 3.0  # where no budget is given, whichever ends first
 MOST_JOBS = 8  # where `jobs` is left to the machine
-
-Tell = Callable[[str, Any], object]
 
 
 def search(
@@ -79,7 +77,7 @@ def search(
         outline = executor.alone(Survey(variants, with_test=False))
         if not any(name in outline.resolved for name in asked):
             raise ValueError(outline.refused[next(iter(asked))])
-        rule, metric = _rule(selection, outline), _metric(outline)
+        rule, metric = rule_for(selection, outline), metric_of(outline)
         for note in outline.notes:
             tell("note", note)
 
@@ -109,7 +107,10 @@ def search(
         linear_may_win &= variants[erm].model.freeze_backbone == variants[LINEAR].model.freeze_backbone
         for trial in study.trials:
             trial["may_win"] = trial["method"] in asked or (trial["method"] == LINEAR and linear_may_win)
-        summary = _summary(study, erm) | {"data": experiment.data.source, "budget": {"trials": trials, "minutes": minutes}}
+        summary = _summary(study, erm) | {
+            "data": experiment.data.source,
+            "budget": {"trials": trials, "minutes": minutes},
+        }
         winner = study.experiments[summary["winner"]["trial"]]
         run = executor.alone(Train(winner, folder / BEST, superseded=folder / SUPERSEDED))
         summary |= {"best": _of_best(run, metric), "jobs": executor.jobs, "seconds": time.monotonic() - started}
@@ -167,19 +168,6 @@ def _with_baselines(
     return variants | {LINEAR: linear_baseline(before_reading(variants[erm]))}, erm
 
 
-def _rule(selection: str | None, outline: Outline) -> str:
-    if selection == HELD_OUT and len(outline.domains) < 2:
-        raise ValueError(f"{HELD_OUT} selection needs two training domains; use --selection {IN_DOMAIN}")
-    return selection or (HELD_OUT if len(outline.domains) > 1 else IN_DOMAIN)
-
-
-def _metric(outline: Outline) -> str:
-    metrics: set[str] = {resolved.training.select for resolved in outline.resolved.values()}
-    if len(metrics) > 1:
-        raise ValueError(f"all methods must have the same --select, got {' and '.join(sorted(metrics))}")
-    return metrics.pop()
-
-
 def _summary(study: Study, erm: str) -> dict[str, Any]:
     metric, candidates = study.metric, [trial for trial in study.trials if trial["may_win"]]
     winner, leader = rules.simplest_as_good(candidates, metric), rules.leader(candidates, metric)
@@ -209,9 +197,13 @@ def _summary(study: Study, erm: str) -> dict[str, Any]:
             "backbone": resolved.model.backbone,
             "frozen": resolved.model.freeze_backbone,
         },
-        "margins": {name: compared_with(t) for name, t in (("erm", firsts[erm]), (LINEAR, firsts[LINEAR]), ("leader", leader))},
+        "margins": {
+            name: compared_with(t) for name, t in (("erm", firsts[erm]), (LINEAR, firsts[LINEAR]), ("leader", leader))
+        },
         "expectation": rules.expectation(winner, metric, study.rule),
-        "passed_over": {name: firsts[name]["reason"] for name in reversed(firsts) if firsts[name]["status"] == "refused"},
+        "passed_over": {
+            name: firsts[name]["reason"] for name in reversed(firsts) if firsts[name]["status"] == "refused"
+        },
         "out_of_time": any(trial["status"] == OUT_OF_TIME for trial in study.trials),
         "trials": [published(trial) for trial in study.trials if trial["status"] != OUT_OF_TIME or trial["seconds"]],
         "notes": study.outline.notes + notes,

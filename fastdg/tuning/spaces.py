@@ -10,6 +10,7 @@ from fastdg.experiment import Experiment
 from fastdg.experiment.method_choice import MethodChoice, setting_key
 from fastdg.experiment.schema import Training
 from fastdg.experiment.section import options_of
+from fastdg.models.backbones import has_weights
 from fastdg.models.small import BUILT_IN
 
 LINEAR = "linear"  # the baseline's name in tables
@@ -48,10 +49,11 @@ def variants_of(experiment: Experiment, methods: Methods) -> dict[str, Experimen
 
 
 def linear_baseline(experiment: Experiment) -> Experiment:
-    """A linear model under its own recipe: of the backbone's frozen features if it may be pretrained, else of the inputs."""
+    """A linear model under its own recipe, of a pretrained backbone's frozen features or else of the inputs."""
     model = experiment.model
     kept = {key: model[key] for key in ("backbone", "pretrained", "mean", "std") if key in model}
-    if model.freeze_backbone or (model.backbone not in (None, *BUILT_IN) and model.pretrained is not False):
+    pretrained = model.backbone not in (None, *BUILT_IN) and model.pretrained is not False
+    if model.freeze_backbone or (pretrained and (model.pretrained or has_weights(model.backbone))):
         kept |= {"freeze_backbone": True, "adapter": "linear"}
     else:
         kept = {"backbone": "linear"}

@@ -11,12 +11,14 @@ from fastdg.experiment import Experiment
 from fastdg.objectives import merit
 from fastdg.tuning import rules
 from fastdg.tuning.journal import key_for
-from fastdg.tuning.rules import COMPLETE, Trial
+from fastdg.tuning.rules import COMPLETE, HELD_OUT, IN_DOMAIN, Trial
 from fastdg.tuning.schedule import Plan, Request
-from fastdg.tuning.spaces import LINEAR, Proposer, space_of, with_settings
+from fastdg.tuning.spaces import LINEAR, Proposer, essence, space_of, with_settings
 from fastdg.tuning.work import OUT_OF_TIME, REFUSED, STOPPED, Outline, Try, outcome
 
 ROUND = 8  # trials, or half as many as there have been if that is more
+
+Tell = Callable[[str, Any], object]  # gets the kind of an event, and what there is to say of it
 
 
 @dataclass(kw_only=True)
@@ -77,7 +79,7 @@ class Study:
     def _round(self, asked: list[tuple[str, dict[str, Any]]], at_any_cost: set[str] | None = None) -> Plan:
         peers = [trial for trial in self.trials if trial["method"] in self.methods]
         limits: dict[str, Any] = {"bars": rules.bars(peers, self.metric)}
-        if self.rule == rules.IN_DOMAIN:
+        if self.rule == IN_DOMAIN:
             limits["halfway_bar"] = rules.halfway_bar(peers, self.metric)
         requests, waiting = [], []
         for method, drawn in asked:
@@ -93,7 +95,8 @@ class Study:
                 continue
             deadline = math.inf if method in (at_any_cost or ()) else self.deadline
             work = Try(experiment, self.rule, self.with_test, deadline=deadline, **limits)
-            key = key_for(experiment, self.rule, self.outline.fingerprint, trial["number"] if drawn else None)
+            recipe, number = essence(self.outline.resolved[method]), trial["number"] if drawn else None
+            key = key_for(experiment, recipe, self.rule, self.outline.fingerprint, number)
             requests.append(Request(work, key, self._cost(method), partial(self._report, trial)))
             waiting.append(trial)
         for trial, answer in zip(waiting, (yield requests), strict=True):
@@ -115,6 +118,19 @@ class Study:
     def _cost(self, method: str) -> float:
         timed = (t for t in self.trials if t["method"] == method and t.get("status") in (COMPLETE, STOPPED))
         return statistics.mean([trial["seconds"] for trial in timed] or [0.0])
+
+
+def rule_for(selection: str | None, outline: Outline) -> str:
+    if selection == HELD_OUT and len(outline.domains) < 2:
+        raise ValueError(f"{HELD_OUT} selection needs two training domains; use --selection {IN_DOMAIN}")
+    return selection or (HELD_OUT if len(outline.domains) > 1 else IN_DOMAIN)
+
+
+def metric_of(outline: Outline) -> str:
+    metrics: set[str] = {resolved.training.select for resolved in outline.resolved.values()}
+    if len(metrics) > 1:
+        raise ValueError(f"all methods must have the same --select, got {' and '.join(sorted(metrics))}")
+    return metrics.pop()
 
 
 def published(trial: Trial) -> Trial:

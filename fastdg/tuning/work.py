@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ from fastdg.tuning.tasks import Tasks
 
 STOPPED, OUT_OF_TIME = "stopped early", "out of time"
 REFUSED, DIVERGED, OUT_OF_MEMORY, KILLED = "refused", "diverged", "out of memory", "killed"
+SUPERSEDED = "superseded"  # the folder of runs that a larger budget has bettered
 MOST_LINEAR_INPUTS = 1 << 15  # Above this, as for the pixels of a photograph, a linear model is no useful baseline.
 
 Outcome = dict[str, Any]  # `status`, `reason`, `folds` and `seconds`
@@ -71,6 +72,10 @@ class Outline:
     fingerprint: dict[str, Any]
     notes: list[str]
 
+    def for_seed(self, seed: int) -> "Outline":
+        resolved = {name: one.updated(training={"seed": seed}) for name, one in self.resolved.items()}
+        return replace(self, resolved=resolved)
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -100,23 +105,22 @@ class Survey:
 
 def _inputs_of(task: Task) -> dict[str, Any]:
     """Features may differ in their last bits between machines, and text has no tensors, so of these only the labels."""
-    parts = {"training": task.train, "validation": task.val}
+    parts = {"training": task.train, "validation": task.val, "test": task.test or None}
     if not isinstance(task, Embedded) and not recipes.takes_text(task):
         return parts
-    blank = torch.zeros(len(task.train.x), 1)
-    return {name: part and _with_inputs(part, blank) for name, part in parts.items()}
+    return {name: part and _without_inputs(part) for name, part in parts.items()}
 
 
-def _with_inputs(data: Any, x: torch.Tensor) -> Any:
+def _without_inputs(data: Any) -> Any:
     result = data.subset(torch.arange(len(data)))
-    result.x, result.collate = x, None
+    result.x, result.collate = torch.zeros(len(data.x), 1), None
     return result
 
 
 def _prepared(experiment: Experiment, task: Task) -> Job:
-    if experiment.model.backbone == "linear" and not recipes.takes_text(task):
-        if (width := math.prod(input_shape(task.train))) > MOST_LINEAR_INPUTS:
-            raise ValueError(f"each input has {width:,} numbers, which is too many for a linear model")
+    linear = experiment.model.backbone == "linear" and not recipes.takes_text(task)
+    if linear and (width := math.prod(input_shape(task.train))) > MOST_LINEAR_INPUTS:
+        raise ValueError(f"each input has {width:,} numbers, which is too many for a linear model")
     return prepare(experiment, task)
 
 
@@ -216,7 +220,10 @@ class Train:
 
     def __call__(self, tasks: Tasks) -> dict[str, Any]:
         task = tasks(self.experiment)
-        with _threads(self.experiment, task, self.one_thread_for_images), closing(prepare(self.experiment, task)) as job:
+        with (
+            _threads(self.experiment, task, self.one_thread_for_images),
+            closing(prepare(self.experiment, task)) as job,
+        ):
             if self.superseded is not None and (results := self._clear_the_way(job, self.superseded)):
                 return {"results": results, "error": None, "notes": []}
             job.open(self.folder, resume=True)
@@ -278,9 +285,10 @@ class Score:
                 job.run.train()
                 parts = {"val": job.run.val, "test": job.task.test}
                 observe = job.run.selection.observe
-                splits = {name: part and observe(job.run.model, part, True).scores() for name, part in parts.items()}
+                splits = {name: observe(job.run.model, part, True).scores() for name, part in parts.items() if part}
         except Exception as error:
             if not _failure(error) and (not isinstance(error, ValueError) or is_a_bug(error)):
                 raise
             return outcome(_failure(error) or REFUSED, str(error) or type(error).__name__)
-        return outcome(rules.COMPLETE, seconds=time.monotonic() - started) | {"splits": identity.plain(splits)}
+        pooled = {name: {k: v for k, v in scores.items() if k != "domains"} for name, scores in splits.items()}
+        return outcome(rules.COMPLETE, seconds=time.monotonic() - started) | {"splits": pooled}

@@ -1,0 +1,60 @@
+"""A comparison's rows, as pure functions of its runs' records."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from fastdg.tuning.rules import mean_interval
+
+MEAN = "mean of all"
+
+Run = dict[str, Any]
+
+
+def rows_of(
+    runs: Sequence[Run], columns: Sequence[str], metrics: Sequence[str], reference: str | None
+) -> list[dict[str, Any]]:
+    """For each method, a cell for each column and, if there are several, one for their mean."""
+    finished: dict[str, dict[tuple[str, int], Run]] = {run["method"]: {} for run in runs}
+    for run in runs:
+        if not run["error"]:
+            finished[run["method"]][run["held_out"], run["seed"]] = run
+    spans = {column: [column] for column in columns} | ({MEAN: list(columns)} if len(columns) > 1 else {})
+    rows = []
+    for method, own in finished.items():
+        theirs = finished[reference] if reference not in (None, method) else {}
+        cells = {title: _cell(own, theirs, span, metrics) for title, span in spans.items()}
+        rows.append({"method": method, "cells": cells})
+    return rows
+
+
+def _cell(
+    own: dict[tuple[str, int], Run], theirs: dict[tuple[str, int], Run], span: list[str], metrics: Sequence[str]
+) -> dict[str, Any]:
+    """Its spread is over seeds, each of which must have every column of the span. Differences pair single runs."""
+    seeds = sorted({seed for _, seed in own})
+    whole = [[own[column, seed] for column in span] for seed in seeds if all((c, seed) in own for c in span)]
+    pairs = [(run, theirs[key]) for key, run in own.items() if key[0] in span and key in theirs]
+
+    def difference(metric: str) -> dict[str, Any] | None:
+        values = ((ours["test"][metric], other["test"][metric]) for ours, other in pairs)
+        known = [ours - other for ours, other in values if ours is not None and other is not None]
+        return mean_interval(known) if known else None
+
+    return {
+        "runs": len(whole),
+        "validation": _over_seeds([run["validation"] for run in seed] for seed in whole),
+        "test": {name: _over_seeds([run["test"][name] for run in seed] for seed in whole) for name in metrics},
+        "against_erm": {name: difference(name) for name in metrics},
+        "seconds": _over_seeds([run["seconds"] for run in seed] for seed in whole)["mean"],
+        "search_seconds": _over_seeds([run["search_seconds"] for run in seed] for seed in whole)["mean"],
+    }
+
+
+def _over_seeds(seeds: Iterable[list[Any]]) -> dict[str, Any]:
+    means = [statistics.mean(values) for values in seeds if None not in values]
+    return {
+        "mean": statistics.mean(means) if means else None,
+        "std": statistics.stdev(means) if len(means) > 1 else None,
+        "seeds": len(means),
+    }
