@@ -13,9 +13,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from tqdm.auto import tqdm
 
 from fastdg import _random
+from fastdg.models.averaging import TailAverage
 from fastdg.models.modes import mode
 from fastdg.models.speed import Compiled
-from fastdg.train.averaging import TailAverage
 from fastdg.train.batches import Batch, load_batches
 from fastdg.train.checkpoint import numbers_in
 from fastdg.train.identity import plain, require_same

@@ -15,14 +15,15 @@ from torch import Tensor
 
 from fastdg import _backends
 from fastdg._settings import defaults_of
+from fastdg._trials import try_kernels
 from fastdg.data.dataset import DomainDataset, with_classes
 from fastdg.data.loading import is_rendered
 from fastdg.models import Classifier
+from fastdg.models.averaging import SWAD, TailAverage
 from fastdg.models.blueprint import Blueprint
 from fastdg.models.speed import plain_convolutions, set_layout, takes_channels_last
 from fastdg.models.storage import encode_model
 from fastdg.train import identity
-from fastdg.train.averaging import SWAD, TailAverage
 from fastdg.train.evaluation import Observed, first_output, fixed_sample, output_classes
 from fastdg.train.head import check_head, start_head
 from fastdg.train.loop import Loop, leaves_parameters_unused
@@ -33,7 +34,6 @@ from fastdg.train.runtime import Runtime
 from fastdg.train.selection import Record, Selection
 from fastdg.train.settings import Settings
 from fastdg.train.timing import Timing
-from fastdg.train.trials import try_kernels
 
 Callback = Callable[[Record], object]
 
@@ -194,7 +194,7 @@ class Run:
                 features = first_output(self.model.featurizer, self.data, runtime, runtime.precision)
                 dtype, width = features.dtype, features.numel()
             loading = "augment" if is_rendered(self.data) else "mix_gather"
-            self.kernel_checks = try_kernels((loading, *ops), runtime.device, dtype, width, self.ranks)
+            self.kernel_checks = try_kernels((loading, *ops), runtime.device, dtype, width, self.ranks.gather)
         for part in filter(None, (self.data, self.val)):
             runtime.loader.keep_on_device(part)
 

@@ -9,19 +9,19 @@ from standins import pretend_cuda
 from torch import nn
 
 import fastdg
-from fastdg import _backends
+from fastdg import _backends, _trials
 from fastdg.data import loading
 from fastdg.kernels import _launch
-from fastdg.train import ranks, runtime, trials
+from fastdg.train import ranks, runtime
 
 pretend_only = pytest.mark.skipif(not pretend_cuda.installed(), reason="counts what only the pretend GPU can")
 
 
 @pytest.fixture(autouse=True)
 def forget_trials():
-    trials._trial.cache_clear()
+    _trials._trial.cache_clear()
     yield
-    trials._trial.cache_clear()
+    _trials._trial.cache_clear()
     _backends.barred.clear()
 
 

@@ -37,10 +37,11 @@ def test_the_default_data_trains_and_prints_each_domain(capsys):
 
 
 def test_the_saved_model_gives_the_reported_accuracy():
-    results = train("--data d.npz --test-domains sketch --epochs 3 --contrastive-epochs 1 --max-grad-norm 5")
+    flags = "--epochs 3 --contrastive-epochs 1 --max-grad-norm 5 --precision float32"  # as `evaluate` computes
+    results = train(f"--data d.npz --test-domains sketch {flags}")
     assert results["config"]["max_grad_norm"] == 5
     model, blueprint = read_model(Path("run/model.safetensors"))
-    assert (blueprint.backbone, blueprint.classes) == ("mlp", ["cat", "dog", "elk"])
+    assert (blueprint.backbone, blueprint.classes) == ("adapter", ["cat", "dog", "elk"])
     assert evaluate(model, read_task("d.npz", Request(test_domains=["sketch"])).test) == results["splits"]["test"]
     assert results["test_accuracy"] > 0.9
 

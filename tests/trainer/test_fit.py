@@ -219,6 +219,14 @@ def test_gradients_are_clipped_in_both_phases_whatever_the_loss_scale(data, make
         fit(make_model(), data, method, max_grad_norm=0)
 
 
+@pytest.mark.parametrize("how", [True, "swad"])
+def test_averaging_keeps_a_mask_of_minus_infinity(data, make_model, how):
+    model, mask = make_model(), torch.tensor([0, -torch.inf])
+    model.register_buffer("mask", mask.clone())
+    fit(model, data, ERM(), epochs=2, average_weights=how)
+    assert model.mask.cpu().equal(mask)
+
+
 def test_weights_are_averaged_over_the_last_three_quarters(data, make_model):
     model, seen = make_model(), []
 

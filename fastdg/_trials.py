@@ -1,14 +1,14 @@
 """Trying the GPU's kernels against the reference before a run relies on them."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
+from typing import Any
 
 import torch
 
 from fastdg import _backends
 from fastdg._cases import CASES, GRADIENT_TOLERANCE, TRIED_AT_EVERY_WIDTH, VALUE_TOLERANCE, WIDTHS, judge, with_dtype
-from fastdg.train.ranks import Ranks
 
 PASSED = "passed"
 WIDEST = 512  # Wider features take the same kernels, and only make the reference slower.
@@ -18,11 +18,12 @@ IN_FLOAT32 = ("match_nearest", "mix_gather", "augment")  # whatever the run's pr
 
 
 def try_kernels(
-    ops: Iterable[str], device: torch.device, dtype: torch.dtype, width: int, ranks: Ranks
+    ops: Iterable[str], device: torch.device, dtype: torch.dtype, width: int, gather: Callable[[Any], list[Any]]
 ) -> dict[str, str]:
     """For each of `ops` that has a kernel on `device`: `PASSED`, or what went wrong with features of that kind.
 
-    A kernel that fails on any rank is barred from "auto" on all of them, for the rest of the process.
+    `gather` gives every rank's value. A kernel that fails on any rank is barred from "auto" on all of them, for the
+    rest of the process.
     """
     verdicts = {}
     for op in ops:
@@ -32,7 +33,7 @@ def try_kernels(
             verdicts[op] = backend, barred[0]
         elif backend != "torch":
             verdicts[op] = backend, _trial(JUDGED_BY.get(op, op), backend, device, dtype, min(width, WIDEST))
-    for theirs in ranks.gather(verdicts):
+    for theirs in gather(verdicts):
         for op, (backend, verdict) in theirs.items():
             if verdict == PASSED:
                 continue

@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Callable, Iterable
+from itertools import compress
 from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastdg.models import Classifier
+from fastdg.models.classifier import Classifier
 
 
 class TailAverage:
@@ -18,6 +19,8 @@ class TailAverage:
 
     def __init__(self, model: Classifier) -> None:
         self.live, self.mean, self.count = model, copy.deepcopy(model), 0
+        # The others take their latest value: batch norm's counters, or an attention mask of -inf, whose mean is NaN.
+        self.averaged = [tensor.is_floating_point() and bool(tensor.isfinite().all()) for tensor in _tensors(model)]
 
     def after_step(self, done: int, total: int) -> None:
         if self.count or done / total > 0.25:  # A run that is given more epochs leaves no gap in its mean.
@@ -35,7 +38,13 @@ class TailAverage:
 
     def _add(self) -> None:
         self.count += 1
-        _blend(_tensors(self.mean), _tensors(self.live), 1 / self.count)
+        self._blend(_tensors(self.mean), _tensors(self.live), 1 / self.count)
+
+    def _blend(self, means: list[Tensor], others: list[Tensor], share: float) -> None:
+        torch._foreach_lerp_(list(compress(means, self.averaged)), list(compress(others, self.averaged)), share)
+        for mean, other, averaged in zip(means, others, self.averaged, strict=True):
+            if not averaged:
+                mean.copy_(other)
 
 
 class SWAD(TailAverage):
@@ -75,7 +84,15 @@ class SWAD(TailAverage):
             if min(segment["loss"] for segment in self.recent) > self.threshold:
                 self.recent, self.finished = [], True
             else:
-                self.settled = _joined([self.settled, self.recent.pop(0)])
+                self.settled = self._joined([self.settled, self.recent.pop(0)])
+
+    def _joined(self, segments: Iterable[dict[str, Any] | None]) -> dict[str, Any]:
+        first, *others = filter(None, segments)
+        weights, count = [tensor.clone() for tensor in first["weights"]], first["count"]
+        for segment in others:
+            count += segment["count"]
+            self._blend(weights, segment["weights"], segment["count"] / count)
+        return {"weights": weights, "count": count}
 
     def model(self) -> Classifier:
         """Until the valley starts, the latest segment."""
@@ -83,7 +100,7 @@ class SWAD(TailAverage):
             return self.live
         segments = self.recent[-1:] if self.threshold is None else [self.settled, *self.recent]
         model = copy.deepcopy(self.mean)
-        for tensor, mean in zip(_tensors(model), _joined(segments)["weights"], strict=True):
+        for tensor, mean in zip(_tensors(model), self._joined(segments)["weights"], strict=True):
             tensor.copy_(mean)
         return model
 
@@ -98,21 +115,3 @@ class SWAD(TailAverage):
 
 def _tensors(model: Classifier) -> list[Tensor]:
     return [tensor.detach() for tensor in (*model.parameters(), *model.buffers())]
-
-
-def _blend(means: list[Tensor], others: list[Tensor], share: float) -> None:
-    """Integers, such as batch norm's counters, take the latest value."""
-    floats = [pair for pair in zip(means, others, strict=True) if pair[0].is_floating_point()]
-    torch._foreach_lerp_([mean for mean, _ in floats], [other for _, other in floats], share)
-    for mean, other in zip(means, others, strict=True):
-        if not mean.is_floating_point():
-            mean.copy_(other)
-
-
-def _joined(segments: Iterable[dict[str, Any] | None]) -> dict[str, Any]:
-    first, *others = filter(None, segments)
-    weights, count = [tensor.clone() for tensor in first["weights"]], first["count"]
-    for segment in others:
-        count += segment["count"]
-        _blend(weights, segment["weights"], segment["count"] / count)
-    return {"weights": weights, "count": count}
