@@ -17,7 +17,9 @@ CUDA_SOURCES = {"mix_gather": "mix", "Augment": "augment"}
 def cuda_kernels(stem: str, arch: int) -> list[dict[str, Any]]:
     source = [f"-I{results.ROOT / 'csrc'}", str(results.ROOT / f"csrc/cuda/{stem}.cu")]
     with tempfile.TemporaryDirectory() as folder:
-        subprocess.check_call(["nvcc", "-std=c++17", "-O3", f"-arch=sm_{arch}", "-cubin", "--keep", *source], cwd=folder)
+        subprocess.check_call(
+            ["nvcc", "-std=c++17", "-O3", f"-arch=sm_{arch}", "-cubin", "--keep", *source], cwd=folder
+        )
         cubin, ptx = Path(folder, f"{stem}.cubin").read_bytes(), Path(folder, f"{stem}.ptx").read_text()
     return describe(f"{stem}_kernel", cubin, ptx)
 

@@ -20,6 +20,7 @@ NO_LABEL = -100
 CALIBRATION_BINS = 15
 FEW_SAMPLES = 500  # Up to here, scikit-learn's checks of a column cost far more than ranking it does.
 LOWER_IS_BETTER = ("rmse", "mae", "calibration_error")
+LIMITS = {"rmse": (0, math.inf), "mae": (0, math.inf), "r2": (-math.inf, 1), "pearson": (-1, 1)}  # Others are shares.
 
 
 class Objective:
@@ -61,6 +62,11 @@ class Objective:
             # If one domain's outputs are NaN, the worst of the others must not stand for it.
             scores[f"worst_domain_{name}"] = min(known)[1] if known and scores[name] is not None else None
         return scores | {"domains": by_domain}
+
+    def score(self, metric: str, predictions: Tensor, labels: Tensor) -> float | None:
+        """One metric, pooled."""
+        value: float | None = self._measured([metric], predictions.double().numpy(), labels.numpy())[metric]
+        return value
 
     def _measured(self, metrics: Sequence[str], predictions: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
         """None where these samples cannot support a metric."""

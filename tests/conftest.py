@@ -40,7 +40,9 @@ def repeated_on_the_pretend_gpu(items):
         elif folder == "ops" and "device" in item.fixturenames:
             backend = options.get("backend")
             if backend != "native":  # Those passes take CPU tensors, whatever `device` is.
-                kept = cases[item.function, str(options.get("name")), backend, options.get("mix", options.get("render"))]
+                kept = cases[
+                    item.function, str(options.get("name")), backend, options.get("mix", options.get("render"))
+                ]
                 kept[:] = [item] if backend == "triton" else [*kept[:1], item]
     return chosen + [item for kept in cases.values() for item in kept]
 

@@ -16,7 +16,7 @@ LAYERS = [
     {"methods"},
     {"train"},
     {"data", "models", "objectives", "measures"},
-    {"nn", "losses", "matching", "mixing", "reference", "kernels"},
+    {"nn", "augmenting", "losses", "matching", "mixing", "reference", "kernels"},
 ]
 
 

@@ -33,7 +33,7 @@ def photographs(count: int, side: int) -> list[Image.Image]:
 
 
 def planar(images: list[Image.Image]) -> Tensor:
-    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).contiguous()
+    return torch.from_numpy(np.array(images)).permute(0, 3, 1, 2).contiguous()
 
 
 def alike(ours: Tensor, theirs: Tensor) -> None:
@@ -60,7 +60,7 @@ def domainbed(images: list[Image.Image], size: int) -> Side:
 
 def albumentations(images: list[Image.Image], size: int) -> Side:
     os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Or importing it asks PyPI for its latest version.
-    library, arrays = peer("albumentations"), np.stack(images)
+    library, arrays = peer("albumentations"), np.array(images)
     peer("cv2").setNumThreads(1)
     steps = [
         library.RandomResizedCrop((size, size), scale=AREA),
@@ -75,7 +75,7 @@ def albumentations(images: list[Image.Image], size: int) -> Side:
 
 def dali(images: list[Image.Image], size: int) -> Side:
     """Its colour changes are one matrix, with no clamping between them, and its batch stays in its own buffer."""
-    library, arrays = peer("nvidia.dali"), np.stack(images)
+    library, arrays = peer("nvidia.dali"), np.array(images)
     fn, factor = library.fn, partial(library.fn.random.uniform, range=(1 - JITTER, 1 + JITTER))
     pipeline = library.Pipeline(
         len(images), num_threads=1, device_id=None, seed=0, exec_async=False, exec_pipelined=False

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any, NoReturn
@@ -55,7 +55,7 @@ def augment(
     means, deviations = (per_channel(*named, source.shape[1]) for named in (("mean", mean), ("std", std)))
     scale, shift = [1 / (255 * d) for d in deviations], [-m / d for m, d in zip(means, deviations, strict=True)]
     tensors = (source, index, views, second, second_views, lam)
-    run = _op if is_traced(*tensors) else _compute
+    run: Callable[..., Tensor] = _op if is_traced(*tensors) else _compute
     out: Tensor = run(*tensors, size, scale, shift, dtype or torch.float32, backend)
     return out
 

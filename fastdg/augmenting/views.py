@@ -41,7 +41,8 @@ def draw_views(
 ) -> Tensor:
     """`[count, 11]`, distributed as torchvision's RandomResizedCrop, flip, ColorJitter and RandomGrayscale."""
     device = "cpu" if generator is None else generator.device
-    luck = torch.rand(count, 2 * ATTEMPTS + 12, generator=generator, dtype=torch.float32, device=device)
+    # `torch.rand` with a `generator` argument, even None, does not compile for a count that varies.
+    luck = torch.empty(count, 2 * ATTEMPTS + 12, dtype=torch.float32, device=device).uniform_(generator=generator)
     areas, aspects, corner, coins, factors, hue, order = luck.split([ATTEMPTS, ATTEMPTS, 2, 2, 3, 1, 4], dim=1)
 
     areas = _between(*strengths.area, areas) * (height * width)

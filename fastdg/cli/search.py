@@ -8,11 +8,13 @@ from typing import Any
 from fastdg._text import aligned, printable
 from fastdg.cli.console import note, say
 from fastdg.cli.errors import Parser, fail
-from fastdg.cli.variants import METHODS_HELP, add_shared, read_variants, show_trial, slurm_settings, trial_name
+from fastdg.cli.variants import METHODS_HELP, add_shared, read_variants, show_trial, slurm_settings
+from fastdg.experiment.figures import figure, signed
 from fastdg.methods import METHODS
+from fastdg.train.rundir import REPORT
 from fastdg.tuning.rules import COMPLETE, HELD_OUT, IN_DOMAIN
 from fastdg.tuning.searching import BEST, MINUTES, SUMMARY, TRIALS, USUAL_METHODS, search
-from fastdg.tuning.tables import figure, signed
+from fastdg.tuning.tables import RIVALS, trial_name
 
 
 def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
@@ -35,7 +37,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     note(summary["best"]["warnings"], "warning")
     if error := summary["best"]["error"]:
         return fail("search", ValueError(f"the winner could not be trained on all the domains: {error}"), status=1)
-    say(printable(f"wrote {own.out / BEST} and {own.out / SUMMARY}"))
+    say(printable(f"wrote {own.out / BEST}, {own.out / SUMMARY} and {own.out / REPORT}"))
     return 0
 
 
@@ -73,7 +75,7 @@ def _table(summary: dict[str, Any]) -> str:
 def _verdict(summary: dict[str, Any]) -> str:
     metric, winner, expected = summary["metric"], summary["winner"], summary["expectation"]
     lines = [f"winner: {trial_name(winner)}, at {figure(winner['score'], metric)}"]
-    for name, title in (("erm", "ERM's defaults"), ("linear", "the linear baseline"), ("leader", "the best score")):
+    for name, title in RIVALS.items():
         if (margin := summary["margins"][name]) and margin["trial"] != winner["trial"]:
             gain, low, high = (signed(margin[key], metric) for key in ("gain", "low", "high"))
             why = "; the winner is simpler" if name == "leader" else ""

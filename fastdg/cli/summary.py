@@ -3,8 +3,8 @@
 from typing import Any
 
 from fastdg._text import aligned, printable
+from fastdg.experiment.figures import written
 from fastdg.experiment.job import Job
-from fastdg.experiment.report import written
 from fastdg.objectives import OBJECTIVES, merit
 from fastdg.train.selection import Record
 

@@ -13,11 +13,12 @@ from fastdg.cli.errors import Parser
 from fastdg.cli.flags import Flags
 from fastdg.experiment import Experiment
 from fastdg.experiment.config import layered, read_config
+from fastdg.experiment.figures import figure
 from fastdg.experiment.method_choice import find_method
 from fastdg.methods import METHODS
 from fastdg.train import Method
 from fastdg.tuning.rules import COMPLETE
-from fastdg.tuning.tables import as_flags, figure
+from fastdg.tuning.tables import trial_name
 
 METHODS_HELP = (
     f"of {', '.join(METHODS)}, or FILE.py:CLASS; one may bring flags of its own, in quotes: "
@@ -82,10 +83,6 @@ def read_variants(
         variants[spec] = flags.experiment(layered(file, {"method": {"name": name}}), own)
     note(text for texts in unused.values() for text in texts)
     return shared, variants
-
-
-def trial_name(trial: dict[str, Any]) -> str:
-    return f"{trial['method']} {as_flags(trial['settings'])}".strip()
 
 
 def show_trial(trial: dict[str, Any], indent: str = "") -> None:

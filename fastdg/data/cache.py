@@ -6,13 +6,14 @@ import math
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
+from tqdm.auto import tqdm
 
 T = TypeVar("T")
 
@@ -57,7 +58,7 @@ class Cache:
             return found
         try:
             self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            with FileLock(self._path(name, LOCK)):
+            with _in_turn(FileLock(self._path(name, LOCK))):
                 if (found := _loaded(whole, load)) is not None:
                     return found
                 self._delete(name)
@@ -138,6 +139,14 @@ def _limit() -> int:
         if 0 <= float(text) < math.inf:
             return int(float(text) * GB)
     raise ValueError(f"FASTDG_CACHE_GB must be a number of gigabytes, got {text!r}")
+
+
+def _in_turn(lock: FileLock) -> AbstractContextManager[object]:
+    """The lock, once it is free. Whoever holds it may be decoding for minutes, so a terminal is told of the wait."""
+    with suppress(Timeout):
+        return lock.acquire(timeout=0)
+    with tqdm(bar_format="waiting for another process to fill the cache", leave=False, disable=None):
+        return lock.acquire()
 
 
 def _loaded(folder: Path, load: Callable[[Path], T]) -> T | None:

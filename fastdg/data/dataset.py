@@ -112,6 +112,12 @@ class DomainDataset:
         part._strata = None if self._strata is None else self._strata[keep]
         return part
 
+    def with_inputs_of(self, other: DomainDataset) -> DomainDataset:
+        """The same samples in another form, such as the images behind some features."""
+        result = copy.copy(self)
+        result.x, result.collate = other.x, other.collate
+        return result
+
     def split(
         self, test_domains: Iterable[Name], train_domains: Iterable[Name] | None = None
     ) -> tuple[DomainDataset, DomainDataset]:

@@ -17,6 +17,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from fastdg.data.cache import Cache, entry_name, in_words
+from fastdg.data.workers import usable_cores
 
 VERSION = 1  # Raise it whenever a file would decode to other pixels.
 PIXELS, RECORD = "pixels.u8", "record.json"
@@ -35,7 +36,7 @@ class Decoded(NamedTuple):
 def decode_each(decode: Decode, positions: Sequence[int], title: str) -> Iterator[tuple[int, Tensor | str]]:
     """Each position with its pixels or what is wrong with it, in order, from several threads."""
     bar = tqdm(desc=title, total=len(positions), leave=False, disable=None, delay=0.5)
-    with ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1)) as pool, bar:
+    with ThreadPoolExecutor(min(MOST_THREADS, usable_cores())) as pool, bar:
         for start in range(0, len(positions), BLOCK):
             some = positions[start : start + BLOCK]
             yield from zip(some, pool.map(lambda position: _attempt(decode, position), some), strict=True)

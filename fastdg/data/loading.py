@@ -18,7 +18,7 @@ from fastdg.data.decoded import Decoded
 from fastdg.data.images import ImageFiles, StoredImages
 from fastdg.data.rendering import random_views, read_ahead, rendered
 from fastdg.data.transfer import map_tensors, send_together, streamed, tensors_in
-from fastdg.data.workers import Inputs, Job, Reader, Workers, arrays_of, as_tensor
+from fastdg.data.workers import Inputs, Job, Reader, Workers, arrays_of, as_tensor, usable_cores
 from fastdg.mixing import mix_gather
 
 MOST_WORKERS = 8
@@ -228,7 +228,7 @@ def _arrays(data: DomainDataset) -> Any:
 
 
 def _usual_workers(device: torch.device) -> int:
-    spare = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1
+    spare = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1
     return 0 if device.type == "cpu" else max(0, min(MOST_WORKERS, spare))
 
 

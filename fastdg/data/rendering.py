@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch
@@ -36,7 +37,7 @@ def rendered(
     lam: Tensor | None = None,
     views: Tensor | None = None,
 ) -> Tensor:
-    """A channels-last batch. `views` has a row for each of `first` and then of `second`; with none, images are whole."""
+    """A channels-last batch. `views` has a row for each of `first`, then of `second`. Without, images are whole."""
     if views is not None:
         own, others = views[: len(first)], views[len(first) :]
         return augment(source, first, own, size, second=second, second_views=others, lam=lam, std=UNSCALED, dtype=dtype)
@@ -61,7 +62,7 @@ def read_ahead(rows: Tensor, batches: Iterable[np.ndarray], pin: bool) -> Iterat
         for batch in batches:
             buffer = torch.empty((len(batch), *rows.shape[1:]), dtype=rows.dtype, pin_memory=pin)
             # In any other mode NumPy copies twice.
-            waiting.append((buffer, pool.submit(source.take, batch, axis=0, out=buffer.numpy(), mode="clip")))
+            waiting.append((buffer, pool.submit(partial(source.take, batch, axis=0, out=buffer.numpy(), mode="clip"))))
             if len(waiting) > AHEAD:
                 yield oldest()
         while waiting:

@@ -1,5 +1,6 @@
 """Reading batches from where the inputs are stored, in this process or in others that last from pass to pass."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -19,6 +20,11 @@ class Job(NamedTuple):
 
     rows: np.ndarray
     seed: int | None  # given only in training: it turns augmentation on, and fixes it
+
+
+def usable_cores() -> int:
+    """A job under Slurm or `taskset` has only some of the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def arrays_of(x: Any) -> Any:

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 from tqdm.auto import tqdm
 
 from fastdg.data.cache import Cache, entry_name
@@ -141,7 +141,7 @@ def features_of(
     return np.concatenate([rows for rows in shares if rows is not None])
 
 
-def _keyed(data: DomainDataset, workers: int) -> Iterator[tuple[bytes, Tensor | str]]:
+def _keyed(data: DomainDataset, workers: int) -> Iterator[tuple[bytes, Any]]:
     """Each input with its digest. That is of what the backbone would be given, so no row can be stale."""
     with closing(Loader(workers=workers)) as loader:
         for sample in chain.from_iterable(loader.in_order(data, BATCH_SIZE) if len(data) else ()):

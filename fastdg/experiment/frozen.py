@@ -29,6 +29,7 @@ class Embedded(Task):
     """A task whose `x` is features. Its parts may be replaced by other subsets of the samples that they hold."""
 
     asked: tuple[Any, ...]  # the settings that chose the backbone
+    raw: Task = field(repr=False)  # as it was read
     backbone: Blueprint
     weights: dict[str, Tensor] = field(repr=False)
 
@@ -75,7 +76,9 @@ def embedded(experiment: Experiment, task: Task, runtime: Runtime | None = None)
             features[wanted.positions.numpy()] = rows
             parts |= {name: _with_features(part, features) for name, part in sharing.items()}
     contents: dict[str, Any] = parts | {"notes": notes, "skipped": task.skipped, "preprocessing": array_steps()}
-    return Embedded(**contents, asked=backbone_settings(model), backbone=blueprint, weights=network.state_dict())
+    return Embedded(
+        **contents, asked=backbone_settings(model), raw=task, backbone=blueprint, weights=network.state_dict()
+    )
 
 
 def whole_blueprint(model: Section, task: Embedded) -> Blueprint:

@@ -1,5 +1,6 @@
 """An experiment that is ready to train."""
 
+import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
@@ -14,15 +15,17 @@ from fastdg.data.inspection import cache_notes
 from fastdg.data.task import Task
 from fastdg.experiment import recipes, tensorboard
 from fastdg.experiment.config import as_yaml
+from fastdg.experiment.evidence import EVIDENCE, evidence_of
 from fastdg.experiment.experiment import Experiment
 from fastdg.experiment.frozen import Embedded, embedded, whole_blueprint
 from fastdg.experiment.reading import read, skipped_notes
-from fastdg.experiment.report import render
+from fastdg.experiment.report.page import run_page
 from fastdg.experiment.section import Section
 from fastdg.experiment.text import tokenised
 from fastdg.models.blueprint import Blueprint
 from fastdg.models.small import BUILT_IN
 from fastdg.models.storage import backbone_files
+from fastdg.train.identity import plain
 from fastdg.train.run import Callback, Run
 from fastdg.train.rundir import REPORT, RunDirectory
 from fastdg.train.runtime import Runtime
@@ -60,10 +63,18 @@ class Job:
         frozen = self.task.weights if isinstance(self.task, Embedded) else None
         results = run.train_and_score(self.blueprint, self.task.test, frozen)
         results["warnings"] = _warnings(run, results) + advice(results["timing"])
-        run.write(lambda folder: folder.write(REPORT, render(run, results, self.task).encode()))
+        run.write(lambda folder: self._report(folder, results))
         run.write(lambda folder: folder.write_results(results))
         run.ranks.finished()
         return results
+
+    def _report(self, folder: RunDirectory, results: dict[str, Any]) -> None:
+        split, seen = list(self.run.observed.items())[-1]
+        raw = self.task.raw if isinstance(self.task, Embedded) else self.task
+        inputs = seen.data.with_inputs_of(raw.parts().get(split, raw.train))
+        evidence = plain(evidence_of(seen, split, results["splits"][split], inputs, raw.preprocessing["white"]))
+        folder.write(EVIDENCE, f"{json.dumps(evidence, indent=1)}\n".encode())
+        folder.write(REPORT, run_page(self.run, results, evidence, self.task).encode())
 
     def close(self) -> None:
         self.run.close()

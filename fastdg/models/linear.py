@@ -54,7 +54,7 @@ def _folds(domains: Tensor) -> list[Tensor]:
 def _merit(outputs: Tensor, targets: Tensor, objective: Objective) -> float:
     if objective is CLASSIFICATION:  # A discriminant is overconfident, so its loss would not do it justice.
         return float((outputs.argmax(1) == targets).float().mean())
-    return -float(objective.losses(outputs, targets).mean())
+    return -float(objective.losses(outputs, targets).mean().clamp(min=1e-12).log())  # The margin is then a share.
 
 
 def _discriminants(x: Tensor, labels: Tensor, classes: int) -> Iterator[Head]:

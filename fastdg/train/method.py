@@ -150,7 +150,7 @@ class Method:
         return {}
 
     def report(self, preprocessing: Mapping[str, Any]) -> dict[str, list[str]]:
-        """Further sections for report.html, by title."""
+        """Further sections for report.html, by title. A piece is text, unless it is a `markupsafe.Markup`."""
         return {}
 
 

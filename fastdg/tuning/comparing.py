@@ -79,7 +79,7 @@ def compare(
     _check(folder, seeds, trials, selection)
     asked = variants_of(experiment, ["erm", experiment.method.name or "erm"] if methods is None else methods)
     before = read_config(folder / SHARED) if (folder / SHARED).is_file() else {}
-    shared = layered(before, experiment.to_dict()) | {"method": {}}
+    shared: Config = layered(before, experiment.to_dict()) | {"method": {}}
     plan = _plan(folder, trials, selection)
     variants = {name: _as_stored(folder, name, variant, before, plan) for name, variant in asked.items()}
     stored_files = {file for variant in variants.values() for file in python_files(variant.to_dict())}

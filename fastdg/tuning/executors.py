@@ -12,7 +12,7 @@ from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -133,8 +133,7 @@ class Slurm(Executor):
             self.running.discard(job)
         if error is not None:
             raise error
-        result: T = answer
-        return result
+        return cast(T, answer)
 
     def close(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)

@@ -3,6 +3,149 @@
 from pathlib import Path
 from typing import Any
 
+from fastdg.experiment.evidence import EVIDENCE, MISTAKES
+from fastdg.experiment.figures import figure, in_percent, signed, title_of
+from fastdg.experiment.report import charts
+from fastdg.experiment.report.rendering import render
+from fastdg.objectives import OBJECTIVES, merit, metric_behind
+from fastdg.train.rundir import REPORT
+from fastdg.tuning.journal import read_json
+from fastdg.tuning.rules import COMPLETE, HELD_OUT, ORACLE
+from fastdg.tuning.standings import MEAN
+from fastdg.tuning.tables import RIVALS, VALIDATED_ON, Summary, score_tables, settings_table, trial_name
 
-def write_page(folder: Path, summary: dict[str, Any]) -> None:
+MOST_COLUMNS = 6  # held-out domains whose calibration is drawn
+
+
+def write_page(folder: Path, summary: Summary) -> None:
     """`summary` is `search.json` or `compare.json`, as its `kind` says. That file and the runs are in `folder`."""
+    values = _of_a_search(folder, summary) if summary["kind"] == "search" else _of_a_comparison(folder, summary)
+    page = render(f"{summary['kind']}.html", metric=summary["metric"], notes=summary["notes"], **values)
+    (folder / REPORT).write_text(page, encoding="utf-8")
+
+
+def _of_a_search(folder: Path, summary: Summary) -> dict[str, Any]:
+    metric, winner, expected, best = (summary[key] for key in ("metric", "winner", "expectation", "best"))
+    headline = {
+        "won": winner["method"],
+        f"expected on {expected['on']}": figure(expected["value"], expected["metric"]),
+    }
+    if best["test"]:
+        headline[f"test {title_of(metric)}"] = figure(best["test_score"], metric)
+    margins = [["against", "its score", "the winner's lead", "95% interval"]]
+    for name, rival in RIVALS.items():
+        if (margin := summary["margins"][name]) and margin["trial"] != winner["trial"]:
+            gain, low, high = (signed(margin[key], metric) for key in ("gain", "low", "high"))
+            margins.append([rival, figure(margin["score"], metric), gain, f"{low} to {high}"])
+    plain = metric_behind(metric)
+    folds = next(trial["folds"] for trial in summary["trials"] if trial["number"] == winner["trial"])
+    domains = [[name, own["samples"], figure(own[plain], plain)] for f in folds for name, own in f["domains"].items()]
+    trials = [
+        [trial["number"], trial_name(trial), _ending(trial, metric), f"{trial['seconds']:.1f}"]
+        for trial in summary["trials"]
+    ]
+    return {
+        "title": f"Search on {summary['data']}",
+        "headline": headline,
+        "warnings": [*best["warnings"], *filter(None, [best["error"]])],
+        "winner": trial_name(winner),
+        "backbone": f"{winner['backbone']} (frozen)" if winner["frozen"] else winner["backbone"],
+        "scored_on": VALIDATED_ON[summary["rule"]],
+        "held_out": summary["rule"] == HELD_OUT,
+        "margins": margins,
+        "expected": expected,
+        "domains": [["domain", "samples", title_of(plain)], *domains],
+        "chart": _trials_chart(summary["trials"], metric),
+        "evidence": read_json(folder / best["folder"] / EVIDENCE),
+        "trials": [["trial", "method and settings", title_of(metric), "seconds"], *trials],
+    }
+
+
+def _ending(trial: dict[str, Any], metric: str) -> str:
+    if trial["status"] == COMPLETE:
+        return figure(trial["score"], metric)
+    return f"{trial['status']}: {trial['reason']}" if trial["reason"] else str(trial["status"])
+
+
+def _trials_chart(trials: list[dict[str, Any]], metric: str) -> str:
+    scale, scores, defaults = _scale(metric), dict[str, list[float]](), dict[str, float]()
+    for trial in trials:
+        if trial["status"] == COMPLETE:
+            scores.setdefault(trial["method"], []).append(scale * trial["score"])
+            if not trial["settings"]:
+                defaults[trial["method"]] = scale * trial["score"]
+    first = {name: values[0] for name, values in scores.items()}
+    return charts.rows(scores, defaults or first, title_of(metric))
+
+
+def _scale(metric: str) -> float:
+    return 100 if in_percent(metric) else 1
+
+
+def _of_a_comparison(folder: Path, summary: Summary) -> dict[str, Any]:
+    metric, usual = summary["metric"], OBJECTIVES[summary["objective"]].metrics[0]
+    column = MEAN if len(summary["columns"]) > 1 else summary["columns"][0]
+    cells = {row["method"]: row["cells"][column] for row in summary["rows"]}
+    tested = {name: cell["test"][metric]["mean"] for name, cell in cells.items()}
+    ranked = sorted(
+        (name for name in tested if tested[name] is not None), key=lambda name: -merit(metric, tested[name])
+    )
+
+    evidence: dict[str, dict[str, Any]] = {}  # by method and held-out domain
+    for run in summary["runs"]:
+        if run["folder"] and run["seed"] == 0 and (found := read_json(folder / run["folder"] / EVIDENCE)):
+            evidence.setdefault(run["method"], {})[run["held_out"]] = found
+    groups = []
+    for method, runs in evidence.items():
+        own = [group for found in runs.values() for group in found["worst_groups"]]
+        groups += [(method, group) for group in sorted(own, key=lambda group: merit(usual, group["value"]))[:3]]
+    leader = next((name for name in ranked if name in evidence), None)
+    leading = dict(list(evidence[leader].items())[:MOST_COLUMNS]) if leader else {}
+
+    warnings = ["Settings were chosen on the test data (oracle), so these scores are too high."]
+    return {
+        "title": f"Comparison on {summary['data']}",
+        "headline": {f"test {title_of(metric)} of {name}": figure(tested[name], metric) for name in ranked[:3]},
+        "warnings": warnings if summary["rule"] == ORACLE else [],
+        "verdict": _verdict(cells, ranked, summary),
+        "chart": _differences_chart(cells, metric),
+        "tables": score_tables(summary) | settings_table(summary),
+        "usual": usual,
+        "groups": groups,
+        "leader": leader,
+        "leading": leading,
+        "mistakes": [one for found in leading.values() for one in found["mistakes"][: MISTAKES // len(leading)]],
+        "runs": summary["runs"],
+    }
+
+
+def _verdict(cells: dict[str, Any], ranked: list[str], summary: Summary) -> list[str]:
+    if not ranked:
+        return ["No method finished all its runs."]
+    metric, first = summary["metric"], ranked[0]
+    texts = [f"{first} has the best test {title_of(metric)}."]
+    if (difference := cells[first]["against_erm"][metric]) and difference["low"] is not None:
+        mean, low, high = (signed(difference[key], metric) for key in ("mean", "low", "high"))
+        doubt = ", so these runs cannot tell the two apart" if difference["low"] <= 0 <= difference["high"] else ""
+        texts[0] += f" It differs from ERM by {mean}, with a 95% interval of {low} to {high}{doubt}."
+    validated = {name: cells[name]["validation"]["mean"] for name in ranked}
+    chosen = max(validated, key=lambda name: merit(metric, validated[name]))
+    if validated[chosen] is not None and summary["rule"] != ORACLE:
+        texts.append(
+            f"By validation alone you would have chosen {chosen}. To choose by the test scores is to tune on them: "
+            "fastdg search chooses without them."
+        )
+    return texts
+
+
+def _differences_chart(cells: dict[str, Any], metric: str) -> str:
+    scale, spans, means = _scale(metric), dict[str, list[float]](), dict[str, float]()
+    for name, cell in cells.items():
+        if difference := cell["against_erm"][metric]:
+            spans[name] = [scale * difference[key] for key in ("low", "mean", "high") if difference[key] is not None]
+            means[name] = scale * difference["mean"]
+    return (
+        charts.rows(spans, means, f"test {title_of(metric)} minus ERM's, with 95% intervals", zero=True)
+        if spans
+        else ""
+    )

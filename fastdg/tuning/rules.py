@@ -9,13 +9,12 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from fastdg.objectives import merit, metric_behind
+from fastdg.objectives import LIMITS, merit, metric_behind
 
 HELD_OUT, IN_DOMAIN, ORACLE = "held-out-domain", "in-domain", "oracle"
 COMPLETE = "complete"
 LEVEL = 0.95  # of a difference's interval
 EXPECTATION_LEVEL = 0.8  # With the usual three domains, a wider one would span nearly all that a score can be.
-LIMITS = {"rmse": (0, math.inf), "mae": (0, math.inf), "r2": (-math.inf, 1), "pearson": (-1, 1)}  # Others are shares.
 
 Trial = dict[str, Any]
 

@@ -107,7 +107,7 @@ def search(
         linear_may_win &= variants[erm].model.freeze_backbone == variants[LINEAR].model.freeze_backbone
         for trial in study.trials:
             trial["may_win"] = trial["method"] in asked or (trial["method"] == LINEAR and linear_may_win)
-        summary = _summary(study, erm) | {
+        summary: dict[str, Any] = _summary(study, erm) | {
             "data": experiment.data.source,
             "budget": {"trials": trials, "minutes": minutes},
         }

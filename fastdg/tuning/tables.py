@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from fastdg._text import as_csv, markdown, printable
-from fastdg.objectives import metric_behind
-from fastdg.tuning.rules import HELD_OUT, IN_DOMAIN, LEVEL, LIMITS, ORACLE
+from fastdg.experiment.figures import figure, in_percent, signed
+from fastdg.tuning.rules import HELD_OUT, IN_DOMAIN, LEVEL, ORACLE
 from fastdg.tuning.standings import MEAN
 
 Summary = dict[str, Any]
@@ -18,6 +18,7 @@ VALIDATED_ON = {
     HELD_OUT: "held-out training domains",
     ORACLE: "the test domain itself",
 }
+RIVALS = {"erm": "ERM's defaults", "linear": "the linear baseline", "leader": "the best score"}  # of a search's winner
 LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -33,26 +34,16 @@ LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 }
 
 
-def in_percent(metric: str) -> bool:
-    return metric_behind(metric) not in LIMITS
-
-
-def figure(value: float | None, metric: str, unit: str = "%") -> str:
-    if value is None:
-        return "-"
-    return f"{100 * value:.1f}{unit}" if in_percent(metric) else f"{value:.4g}"
-
-
-def signed(value: float, metric: str) -> str:
-    return f"{100 * value:+.1f}" if in_percent(metric) else f"{value:+.3g}"
-
-
 def as_flags(settings: Mapping[str, Any]) -> str:
     def flag(key: str, value: Any) -> str:
         name = key.partition(".")[2].replace("_", "-")
         return f"--{'no-' * (not value)}{name}" if isinstance(value, bool) else f"--{name} {value}"
 
     return " ".join(flag(key, value) for key, value in settings.items())
+
+
+def trial_name(trial: dict[str, Any]) -> str:
+    return f"{trial['method']} {as_flags(trial['settings'])}".strip()
 
 
 def write_tables(folder: Path, summary: Summary) -> None:

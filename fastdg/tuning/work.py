@@ -85,7 +85,7 @@ class Survey:
     with_test: bool
 
     def __call__(self, tasks: Tasks) -> Outline:
-        resolved, refused, jobs = {}, {}, []
+        resolved, refused, jobs = {}, {}, list[tuple[list[str], dict[str, Any]]]()
         for name, experiment in self.variants.items():
             task = tasks(experiment, self.with_test)
             try:

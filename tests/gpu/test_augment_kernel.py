@@ -6,10 +6,12 @@ import sys
 
 import pytest
 import torch
+from gpu import test_cuda_semantics as semantics
 from gpu.test_mix_kernel import FINISHED, START, refusal, sanitized
 from steps import recorded_waits
 
 import fastdg
+from fastdg._cases import WIDTHS
 
 ODD_SHAPES = """
 for dtype in (torch.uint8, torch.float16, torch.bfloat16, torch.float32):
@@ -29,6 +31,12 @@ def test_the_module_never_waits_for_the_gpu(backend, training, device):
     with recorded_waits() as waits:
         augment(source), augment(source, index, second=index - 1, lam=0.3)
     assert not waits()
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.cannot_pretend("graphs")
+def test_a_graph_replays_on_new_images_and_views(backend, device):
+    semantics.test_graph_replays_on_new_inputs("augment", backend, WIDTHS[1], device)
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])

@@ -38,7 +38,9 @@ def test_the_draws_are_distributed_as_torchvisions(height, width):
     torch.manual_seed(0)
     for _ in range(1500):
         order, *amounts = jitter.get_params(jitter.brightness, jitter.contrast, jitter.saturation, jitter.hue)
-        flip, grey = (float(torch.rand(1)) < t.p for t in (transforms.RandomHorizontalFlip(), transforms.RandomGrayscale()))
+        flip, grey = (
+            float(torch.rand(1)) < t.p for t in (transforms.RandomHorizontalFlip(), transforms.RandomGrayscale())
+        )
         order = sum(change * 4**turn for turn, change in enumerate(order.tolist()))
         theirs.append([*crop.get_params(image, crop.scale, crop.ratio), flip, *amounts, order, grey])
 

@@ -186,4 +186,4 @@ def test_the_nccl_tests_hold_on_gloo(monkeypatch, tmp_path):
     with test_nccl.one_rank("gloo", tmp_path) as group:
         for name in test_nccl.LOSSES:
             test_nccl.test_a_loss_with_a_group_is_the_loss_without(name, torch.float32, group, cpu)
-        test_nccl.test_training_under_ddp_is_training_alone("matchdg", group, cpu, monkeypatch, tmp_path)
+        test_nccl.test_training_in_a_group_is_training_alone("matchdg", group, cpu, monkeypatch, tmp_path)

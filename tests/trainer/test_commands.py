@@ -116,11 +116,14 @@ def test_the_report_has_each_part_stands_alone_and_keeps_names_as_text(image_run
         "By domain",
         "Matched rows",
         "Measures",
+        "Worst groups (test)",
+        "Calibration (test)",
     }
     assert parts | {*NAMES, '"b', f"{image_run['test_accuracy']:.1%}"} <= set(texts)
     assert not {"script", "link"} & {name for name, _ in tags}
     sources = [attributes["src"] for _, attributes in tags if "src" in attributes]
-    assert len(sources) == 24 and all(source.startswith("data:image/png") for source in sources)
+    wrong = round(16 * (1 - image_run["test_accuracy"]))
+    assert len(sources) == 24 + min(wrong, 12) and all(source.startswith("data:image/png") for source in sources)
 
 
 def test_data_prints_counts(capsys):
@@ -160,4 +163,4 @@ def test_compare_tabulates_skips_finished_runs_and_refuses_other_settings(capsys
 
     with around_steps(lambda *step: pytest.fail("a finished run trained again")):
         assert main(command) == 0 and capsys.readouterr().out == first
-        assert main([*command, "--lr", "0.1"]) == 2 and "lr (0.001 there, 0.1 here)" in capsys.readouterr().err
+        assert main([*command, "--lr", "0.1"]) == 2 and "lr (0.003 there, 0.1 here)" in capsys.readouterr().err

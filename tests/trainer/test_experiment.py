@@ -20,7 +20,7 @@ from fastdg.experiment.job import prepare
 FIXTURES = Path(__file__).parent / "fixtures"
 MINE = f"{Path(__file__).parents[2] / 'examples/my_method.py'}:Mine"
 DATA = {"source": "d.npz", "test_domains": ["sketch"]}
-QUICK = "--data d.npz --test-domains sketch --method erm --epochs 1"
+QUICK = "--data d.npz --test-domains sketch --backbone mlp --method erm --epochs 1"
 pytestmark = pytest.mark.not_repeated
 
 
@@ -62,7 +62,7 @@ def test_python_runs_what_the_command_line_does_and_resumes():
         pass
 
     records, state = [], torch.get_rng_state()
-    experiment = fastdg.Experiment(DATA, method=Local(), training={"epochs": 1, "lr": 0.01})
+    experiment = fastdg.Experiment(DATA, {"backbone": "mlp"}, Local(), {"epochs": 1, "lr": 0.01})
     experiment.run("python", callbacks=[records.append])
     found = fastdg.Experiment(method=Local(), training={"epochs": 2}).run("python", resume=True)
     assert torch.equal(state, torch.get_rng_state()) and [record["epoch"] for record in records] == [1]
@@ -76,8 +76,8 @@ def test_a_config_repeats_its_run_and_flags_override_it():
     assert list(results("a")["splits"]["val"]["domains"]) == ["art"]
     assert list(results("a")["splits"]["train"]["domains"]) == ["photo", "sketch"]
     config = yaml.safe_load(Path("a/config.yaml").read_text())
-    assert config["format_version"] == 1 and config["model"]["backbone"] == "mlp"
-    assert config["training"].items() >= {"lr": 1e-3, "weight_decay": 0.1, "average_weights": "swad"}.items()
+    assert config["format_version"] == 1 and config["model"]["backbone"] == "adapter"
+    assert config["training"].items() >= {"lr": 3e-3, "weight_decay": 0.1, "average_weights": "swad"}.items()
     assert run("train --config a/config.yaml --out b") == 0
     assert same_weights("a", "b") and Path("a/config.yaml").read_text() == Path("b/config.yaml").read_text()
     assert run("train --no-average-weights --config a/config.yaml --method erm --patience null --out c") == 0
@@ -121,7 +121,7 @@ def test_a_bad_config_is_named_and_never_executed(text, named, capsys):
 
 
 def test_a_finished_run_goes_on_under_its_own_settings(capsys):
-    flags = f"--data d.npz --test-domains sketch --method {MINE} --focus 3 --lr 0.01 --std 2"
+    flags = f"--data d.npz --test-domains sketch --backbone mlp --method {MINE} --focus 3 --lr 0.01 --std 2"
     assert run(f"train {flags} --epochs 3 --out whole") == run(f"train {flags} --epochs 1 --out run") == 0
 
     def stop_in_the_third_epoch(take_step, stage, step):
@@ -157,7 +157,7 @@ def test_compare_checks_every_run_and_gives_each_more_epochs(capsys):
     assert run("train --config c/erm/photo/seed-0/config.yaml --seed 1 --lr 0.1 --out c/erm/photo/seed-1") == 0
     for _ in ("by its checkpoint", "by its results"):
         assert run("compare --methods erm --seeds 2 --out c") == 2
-        assert "lr (0.1 there, 0.001 here)" in capsys.readouterr().err
+        assert "lr (0.1 there, 0.003 here)" in capsys.readouterr().err
         Path("c/erm/photo/seed-1/checkpoint.pt").unlink(missing_ok=True)
 
 

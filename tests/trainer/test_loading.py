@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import fastdg
 from fastdg import DomainDataset
 from fastdg.data.loading import Loader, Pick
 
@@ -27,6 +28,33 @@ def test_workers_last_from_pass_to_pass_and_end_with_the_loader():
     for worker in workers:
         with pytest.raises(ProcessLookupError):
             os.kill(worker, 0)
+
+
+class Readers:
+    """Leaves a file named after each process that reads it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        (self.folder / str(os.getpid())).touch()
+        return torch.full((8,), float(index))
+
+
+@pytest.mark.parametrize("method", [fastdg.ERM(), fastdg.MatchDG(contrastive_epochs=2)])
+def test_one_set_of_workers_serves_every_epoch_of_a_run(method, make_model, tmp_path):
+    data = DomainDataset(Readers(tmp_path), torch.arange(24) % 3, torch.arange(24) // 12)
+    fastdg.fit(make_model(), data, method, 3, val=0.25, batch_size=4, workers=2)
+    assert len({file.name for file in tmp_path.iterdir()} - {str(os.getpid())}) == 2
+
+
+def test_a_job_with_a_few_of_the_machines_cores_starts_no_more_workers_than_those(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 128)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2}, raising=False)
+    assert Loader(torch.device("cuda")).workers == 2
 
 
 def test_a_pass_inside_another_leaves_it_whole():

@@ -37,4 +37,4 @@ def test_one_domain_has_no_measures_and_a_sample_keeps_objects_whole(data, make_
     model, alone = make_model(), data.subset(data.domains == 0)
     assert evaluate(model, alone, measures=True) == evaluate(model, alone)
     monkeypatch.setattr(evaluation, "MOST_IN_DETAIL", 30)
-    assert data.objects[evaluation._sample(data)].unique(return_counts=True)[1].tolist() == [3] * 10
+    assert data.objects[evaluation.fixed_sample(data)].unique(return_counts=True)[1].tolist() == [3] * 10

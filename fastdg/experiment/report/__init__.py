@@ -1,5 +1,1 @@
-"""`report.html`: one page for a run, with no script and nothing to fetch."""
-
-from fastdg.experiment.report.page import render, written
-
-__all__ = ["render", "written"]
+"""`report.html`: one page for a run, a search or a comparison, with no script and nothing to fetch."""

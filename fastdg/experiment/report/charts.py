@@ -1,68 +1,113 @@
-"""Charts as inline SVG."""
+"""Charts as inline SVG, drawn by leather. Titles and keys are left to the page, where they can wrap."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+from xml.etree import ElementTree
 
-from torch import Tensor
+import leather
+from markupsafe import Markup
 
-from fastdg._markup import Markup, tag
+from fastdg._text import printable
 from fastdg.data.colored import TAB10
 
-WIDTH, HEIGHT, LEFT, BOTTOM, PAD = 300, 190, 52, 34, 10
-MOST_IN_LEGEND = 20
+BLUE, RED, GREY = "#1f77b4", "#d62728", "#9aa5b1"
+LARGEST = 1e15  # leather cannot round the ticks of an axis that goes far beyond this.
+MOST_CHARACTERS = 28  # of a row's name
+
+Point = tuple[float | None, float | None]  # A line breaks at (None, None).
+
+
+class _Dots(leather.Dots):
+    def legend_to_svg(self, *_: Any) -> list[Any]:
+        return []
+
+
+class _Line(leather.Line):
+    def legend_to_svg(self, *_: Any) -> list[Any]:
+        return []
 
 
 def colour(index: int) -> str:
     return f"#{TAB10.split()[index]}" if index < 10 else f"hsl({index * 137.5 % 360:.0f} 60% {35 + index % 3 * 15}%)"
 
 
-def _scale(values: Sequence[float], start: float, end: float) -> Callable[[float], float]:
-    low, high = min(values), max(values)
-    return lambda value: round(start + (end - start) * ((value - low) / (high - low) if high > low else 0.5), 1)
-
-
-def _ticks(values: Sequence[float], smallest_step: float = 0) -> list[float]:
-    """Round numbers that span the values."""
-    low, high = min(values), max(values)
-    rough = max((high - low) / 4, abs(high) / 1000, smallest_step) or 1
-    step = next(s for m in (1, 2, 5, 10) if (s := m * 10 ** math.floor(math.log10(rough))) >= rough)
-    return [i * step for i in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]
-
-
-def curve(title: str, points: Mapping[int, float], marked: int | None = None) -> Markup:
-    """A figure by epoch, with a ring at the epoch `marked`."""
-    ticks, epochs = _ticks(list(points.values())), list(points)
-    x, y = _scale(epochs, LEFT + 4, WIDTH - PAD), _scale(ticks, HEIGHT - BOTTOM, PAD)
-    marks = [tag("line", x1=LEFT, x2=WIDTH - PAD, y1=y(t), y2=y(t), class_="grid") for t in ticks]
-    marks += [tag("text", f"{t:.4g}", x=LEFT - 5, y=y(t) + 4, text_anchor="end") for t in ticks]
-    shown = [e for e in _ticks(epochs, smallest_step=1) if epochs[0] <= e <= epochs[-1]]
-    marks += [tag("text", f"{e:g}", x=x(e), y=HEIGHT - BOTTOM + 15, text_anchor="middle") for e in shown]
-    marks.append(tag("text", "epoch", x=(LEFT + WIDTH) / 2, y=HEIGHT - 4, text_anchor="middle"))
-    marks.append(tag("polyline", points=" ".join(f"{x(e)},{y(v)}" for e, v in points.items()), class_="curve"))
-    for epoch, value in points.items():
-        kind, radius = ("kept", 5) if epoch == marked else ("dot", 2.5)
-        marks.append(
-            tag("circle", tag("title", f"epoch {epoch}: {value:.4g}"), cx=x(epoch), cy=y(value), r=radius, class_=kind)
-        )
-    return tag("figure", tag("figcaption", title), tag("svg", marks, viewBox=f"0 0 {WIDTH} {HEIGHT}", width=WIDTH))
-
-
-def scatter(title: str, points: Tensor, ids: Tensor, names: Sequence[object], size: int = 440) -> Markup:
-    xs, ys = points.T.tolist()
-    x, y = _scale(xs, PAD, size - PAD), _scale(ys, size - PAD, PAD)
-    dots = (
-        tag("circle", cx=x(a), cy=y(b), r=2.5, fill=colour(i)) for a, b, i in zip(xs, ys, ids.tolist(), strict=True)
+def curve(points: Mapping[int, float], marked: int | None = None) -> Markup:
+    """A figure by epoch, with a red dot at the epoch `marked`."""
+    pairs = [(epoch, min(max(value, -LARGEST), LARGEST)) for epoch, value in points.items()]
+    chart = _chart(points, [value for _, value in pairs])
+    chart.add_x_axis(list(points)[:: math.ceil(len(points) / 6)], name="epoch")
+    chart.add_series(leather.Series(pairs), _Line(BLUE))
+    chart.add_series(
+        leather.Series(pairs), _Dots(lambda d: RED if d.x == marked else BLUE, lambda d: 3 + 2 * (d.x == marked))
     )
-    present = ids.unique().tolist()
-    keys: list[object] = [
-        tag("span", tag("i", style=f"background:{colour(i)}"), names[i]) for i in present[:MOST_IN_LEGEND]
-    ]
-    keys += [f"and {len(present) - MOST_IN_LEGEND} more"] * (len(present) > MOST_IN_LEGEND)
-    picture = tag("svg", tag("g", dots, opacity=0.7), viewBox=f"0 0 {size} {size}", width=size, class_="framed")
-    return tag(
-        "figure", tag("figcaption", title), picture, tag("div", keys, class_="legend", style=f"max-width:{size}px")
+    return _svg(chart, 310, 210)
+
+
+def scatter(points: Sequence[Sequence[float]], ids: Sequence[int]) -> Markup:
+    """Its axes have no units."""
+    chart = _chart(*zip(*points, strict=True))
+    chart.add_x_axis([0], lambda *_: "")
+    chart.add_y_axis([0], lambda *_: "")
+    chart.add_series(leather.Series(points), _Dots(lambda dot: colour(ids[dot.i]), 2.5))
+    return _svg(chart, 450, 450)
+
+
+def reliability(bins: Sequence[Mapping[str, float]], said: str, found: str) -> Markup:
+    """What was predicted against what was observed, beside the diagonal on which they agree."""
+    pairs = [tuple(min(max(one[key], -LARGEST), LARGEST) for key in ("predicted", "observed")) for one in bins]
+    values = [value for pair in pairs for value in pair]
+    chart = _chart(values, values)
+    chart.add_x_axis(tick_formatter=_short, name=said)
+    chart.add_y_axis(tick_formatter=_short, name=found)
+    chart.add_series(leather.Series([(min(values),) * 2, (max(values),) * 2]), _Line(GREY, 1, "4 3"))
+    chart.add_series(leather.Series(pairs), _Line(BLUE))
+    chart.add_series(leather.Series(pairs), _Dots(BLUE, 3.5))
+    return _svg(chart, 400, 340)
+
+
+def rows(spans: Mapping[str, Sequence[float]], marks: Mapping[str, float], axis: str, zero: bool = False) -> Markup:
+    """A row for each name: a line through its `spans`, a small dot at each, and a large one at its mark."""
+    height = {name: len(spans) - place for place, name in enumerate(spans)}
+    names = {level: printable(name) for name, level in height.items()}
+    dots = [(min(max(value, -LARGEST), LARGEST), height[name]) for name in spans for value in spans[name]]
+    lines: list[Point] = []
+    for level in names:
+        lines += [*(dot for dot in dots if dot[1] == level), (None, None)]
+    chart = _chart([value for value, _ in dots] + [0] * zero, [0, len(spans) + 1])
+    chart.add_x_axis(tick_formatter=_short, name=axis)
+    chart.add_y_axis(list(names), lambda level, *_: _cut(names[level]))
+    chart.add_series(leather.Series(lines), _Line(GREY))
+    chart.add_series(leather.Series(dots), _Dots(GREY, 3))
+    chart.add_series(
+        leather.Series([(min(max(v, -LARGEST), LARGEST), height[k]) for k, v in marks.items()]), _Dots(BLUE, 5)
     )
+    return _svg(chart, 680, 130 + 26 * len(spans))
 
 
-def bar(share: float) -> Markup:
-    return tag("span", tag("span", style=f"width:{share:.1%}"), class_="bar")
+def _chart(xs: Iterable[float], ys: Iterable[float]) -> Any:
+    chart = leather.Chart()
+    add: Callable[[float, float], None]
+    for add, values in ((chart.add_x_scale, list(xs)), (chart.add_y_scale, list(ys))):
+        low, high = min(values), max(values)
+        room = max(abs(high) / 100, 1e-6) if math.isclose(low, high, rel_tol=1e-4, abs_tol=1e-9) else 0
+        add(low - room, high + room)
+    chart.add_y_axis(tick_formatter=_short)
+    return chart
+
+
+def _short(value: Any, *_: int) -> str:
+    return f"{float(value):.5g}"
+
+
+def _cut(name: str) -> str:
+    return name if len(name) <= MOST_CHARACTERS else f"{name[: MOST_CHARACTERS - 3]}..."
+
+
+def _svg(chart: Any, width: int, height: int) -> Markup:
+    root = ElementTree.Element("svg", viewBox=f"0 0 {width} {height}", width=str(width))
+    root.append(chart.to_svg_group(width, height))
+    for element in root.iter():  # leather's coordinates have 28 digits.
+        element.attrib = {key: re.sub(r"(\.\d)\d+", r"\1", value) for key, value in element.attrib.items()}
+    return Markup(ElementTree.tostring(root, "unicode", short_empty_elements=False))

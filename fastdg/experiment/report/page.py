@@ -1,25 +1,23 @@
-"""The report's sections."""
+"""What a run's page shows."""
 
-from importlib.resources import files
 from itertools import groupby
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from fastdg._markup import Markup, table, tag
 from fastdg._random import generator_for
 from fastdg.data.task import Task
-from fastdg.experiment.report import charts
-from fastdg.objectives import OBJECTIVES
+from fastdg.experiment.evidence import wilson
+from fastdg.experiment.figures import title_of, written
+from fastdg.experiment.report.rendering import render
+from fastdg.objectives import OBJECTIVES, merit
 from fastdg.train.evaluation import Observed
 from fastdg.train.run import Run
 
+SPLITS = {"test": "test", "val": "validation", "train": "training"}
 HEADLINE = {
-    "test_accuracy": "test accuracy",
     "worst_group_accuracy": "worst test group",
-    "val_accuracy": "validation accuracy",
-    "train_accuracy": "training accuracy",
     "match_overlap": "matches that are the same object",
     "match_recall": "estimated recall of the search",
 }
@@ -33,136 +31,100 @@ MEASURES = {
     "mean_rank": ("Mean rank of the same object", ".1f"),
 }
 STAGES = {"contrastive": "Phase 1: contrastive", "classifier": "Classifier"}
-MOST_CLASSES, POINTS = 30, 600  # in the confusion matrix; for each split in the view of the features
+MOST_CLASSES, MOST_DOMAINS, POINTS = 30, 30, 600  # in the confusion matrix; of each split; the same, in the features
 
 
-def render(run: Run, results: dict[str, Any], task: Task) -> str:
-    config = results["config"]
-    title = f"{config['method']} on {config['data']}" + (f" ({config['tag']})" if config["tag"] else "")
-    metric, classifies = OBJECTIVES[run.data.objective].metrics[0], run.data.objective == "classification"
-    headline = (
-        HEADLINE if metric == "accuracy" else {f"{split}_{metric}": f"{split} {metric}" for split in run.observed}
+def run_page(run: Run, results: dict[str, Any], evidence: dict[str, Any], task: Task) -> str:
+    config, classifies = results["config"], run.data.objective == "classification"
+    metric = OBJECTIVES[run.data.objective].metrics[0]
+    names = {f"{split}_{metric}": f"{word} {title_of(metric)}" for split, word in SPLITS.items()} | HEADLINE
+    return render(
+        "run.html",
+        title=f"{config['method']} on {config['data']}" + (f" ({config['tag']})" if config["tag"] else ""),
+        headline={name: written(key, results[key]) for key, name in names.items() if results.get(key) is not None},
+        warnings=results["warnings"],
+        metric=metric,
+        domains={
+            split: _domains(scores, metric, classifies) for split in SPLITS if (scores := results["splits"][split])
+        },
+        evidence=evidence,
+        kept=results["best_epoch"],
+        stages=_curves(run.history, results["best_epoch"]),
+        confusion=_confusion(run.observed[evidence["split"]]) if classifies else None,
+        features=_features(run.observed) if classifies else None,
+        sections=run.method.report(task.preprocessing),
+        measures=_measures(results) if classifies else None,
+        settings={name: value for name, value in (config | results["backends"]).items() if value is not None},
     )
-    figures = (
-        tag("div", tag("b", written(key, results[key])), name)
-        for key, name in headline.items()
-        if results.get(key) is not None
-    )
-    split = list(run.observed)[-1]
-    sections = {
-        f"{'Accuracy' if metric == 'accuracy' else metric} by domain": [_by_domain(results, metric)],
-        "Training": _curves(run.history, results["best_epoch"]),
-        f"Confusion matrix ({split})": _confusion(run.observed[split]) if classifies else [],
-        "Features": _features(run.observed) if classifies else [],
-        **run.method.report(task.preprocessing),
-        "Measures": [_measures(results)] if classifies else [],
-        "Settings": [
-            table(
-                ["setting", "value"], ([k, str(v)] for k, v in (config | results["backends"]).items() if v is not None)
-            )
-        ],
-    }
-    head = [
-        tag("meta", charset="utf-8"),
-        tag("meta", name="viewport", content="width=device-width"),
-        tag("title", title),
-        tag("style", Markup((files("fastdg.experiment.report") / "style.css").read_text(encoding="utf-8"))),
-    ]
-    body = (tag("section", tag("h2", name), parts) for name, parts in sections.items() if parts)
-    page = tag(
-        "html",
-        tag("head", head),
-        tag("body", tag("h1", title), tag("div", figures, class_="headline"), body),
-        lang="en",
-    )
-    return f"<!doctype html>\n{page}\n"
 
 
-def written(name: str, value: float | None) -> str:
-    """A figure as people read it: a share in percent, and one that the data cannot support as a dash."""
-    if value is None:
-        return "-"
-    return f"{value:.1%}" if name.endswith(("accuracy", "overlap", "recall")) else f"{value:.4g}"
+def _domains(scores: dict[str, Any], metric: str, classifies: bool) -> dict[str, Any]:
+    """Of many, only the worst."""
+    rows = [{"name": name, "samples": own["samples"], "value": own[metric]} for name, own in scores["domains"].items()]
+    if len(rows) > MOST_DOMAINS:
+        rows = sorted(rows, key=lambda row: (row["value"] is None, merit(metric, row["value"])))[:MOST_DOMAINS]
+    for row in rows:
+        row["low"], row["high"] = None, None
+        if classifies and row["value"] is not None:
+            row["low"], row["high"] = wilson(round(row["value"] * row["samples"]), row["samples"])
+    return {"rows": rows, "others": len(scores["domains"]) - len(rows)}
 
 
-def _by_domain(results: dict[str, Any], metric: str) -> Markup:
-    def bar(value: float | None) -> str:
-        return charts.bar(value) if metric == "accuracy" and value is not None else ""
-
-    rows = (
-        [split, domain, f"{score['samples']:,}", written(metric, score[metric]), bar(score[metric])]
-        for split, scores in reversed(results["splits"].items())
-        for domain, score in (scores["domains"].items() if scores else ())
-    )
-    return table(["split", "domain", "samples", metric, ""], rows)
-
-
-def _curves(history: list[dict[str, Any]], kept: int) -> list[Markup]:
-    parts = [tag("p", f"The ring marks epoch {kept}, whose weights were kept.")]
-    for stage, records in ((stage, list(run)) for stage, run in groupby(history, lambda record: record["stage"])):
-        parts.append(tag("h3", STAGES.get(stage, stage)))
-        names = dict.fromkeys(
-            name for record in records for name in record if name not in ("stage", "epoch", "val_domains")
-        )
+def _curves(history: list[dict[str, Any]], kept: int) -> dict[str, list[dict[str, Any]]]:
+    stages: dict[str, list[dict[str, Any]]] = {}
+    for stage, group in groupby(history, lambda record: record["stage"]):
+        records, is_last = list(group), stage == history[-1]["stage"]
+        names = dict.fromkeys(name for r in records for name in r if name not in ("stage", "epoch", "val_domains"))
         curves = {name: {r["epoch"]: r[name] for r in records if r.get(name) is not None} for name in names}
+        shown = stages.setdefault(STAGES.get(stage, stage), [])
         for name, points in curves.items():
             repeats = name == "loss" and list(curves.values()).count(points) > 1  # It has only one term.
-            fixed = stage == "classifier" and name in ("match_overlap", "match_recall")
+            fixed = is_last and name in ("match_overlap", "match_recall")
             if points and not (repeats or fixed):
-                parts.append(charts.curve(name.replace("_", " "), points, kept if stage == "classifier" else None))
-    return parts
+                shown.append({"name": name.replace("_", " "), "points": points, "marked": kept if is_last else None})
+    return stages
 
 
-def _confusion(seen: Observed) -> list[Markup]:
+def _confusion(seen: Observed) -> dict[str, Any]:
     classes, labels, predicted = seen.data.classes, seen.data.labels, seen.predictions[:, 0].long()
-    valid = predicted >= 0
     totals, errors = (some.bincount(minlength=len(classes)) for some in (labels, labels[predicted != labels]))
     shown = errors.argsort(descending=True, stable=True)[:MOST_CLASSES].sort().values.tolist()
-    rows = [tag("tr", tag("th"), (tag("th", classes[j]) for j in shown))]
+    rows = []
     for i in shown:
-        counts = predicted[valid & (labels == i)].bincount(minlength=len(classes))[shown].tolist()
-        shares = [count / max(int(totals[i]), 1) for count in counts]
-        cells = (
-            tag("td", count or "", style=f"background:rgba(31,119,180,{share:.2f})" + ";color:#fff" * (share > 0.6))
-            for count, share in zip(counts, shares, strict=True)
-        )
-        rows.append(tag("tr", tag("th", classes[i]), cells))
-    cut = f" These are the {len(shown)} of {len(classes)} classes with the most errors." * (len(shown) < len(classes))
-    kind = "confusion" + " short" * all(len(str(classes[i])) <= 4 for i in shown)
-    return [tag("p", f"Rows are true classes, and columns predictions.{cut}"), tag("table", rows, class_=kind)]
+        counts = predicted[(predicted >= 0) & (labels == i)].bincount(minlength=len(classes))[shown].tolist()
+        rows.append((classes[i], [(count, count / max(int(totals[i]), 1)) for count in counts]))
+    return {"rows": rows, "classes": len(classes), "short": all(len(str(classes[i])) <= 4 for i in shown)}
 
 
-def _features(observed: dict[str, Observed]) -> list[Markup]:
+def _features(observed: dict[str, Observed]) -> dict[str, Any] | None:
     parts = [
         (seen, torch.randperm(len(seen.sample), generator=generator_for("view"))[:POINTS]) for seen in observed.values()
     ]
-    features, labels, domains = (
-        torch.cat([column(seen)[some] for seen, some in parts])
-        for column in (lambda s: s.features, lambda s: s.sample.labels, lambda s: s.sample.domains)
-    )
+    features = torch.cat([seen.features[some] for seen, some in parts])
     if not features.shape[1] or not features.isfinite().all():
-        return []
-    left, sizes, _ = torch.linalg.svd(features - features.mean(0), full_matrices=False)
+        return None
+    labels = torch.cat([seen.sample.labels[some] for seen, some in parts])
+    domains = torch.cat([seen.sample.domains[some] for seen, some in parts])
+    centred = features.double() - features.double().mean(0)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        left, sizes, _ = torch.svd_lowrank(centred, min(8, *centred.shape), niter=4)
     order = torch.randperm(len(labels), generator=generator_for("layers"))  # No split is painted over the others.
-    points, data = F.pad(left[:, :2], (0, 2 - left[:, :2].shape[1]))[order], parts[0][0].data
+    data = parts[0][0].data
     tested = set(observed["test"].data.present_domains()) - set(data.present_domains()) if "test" in observed else set()
-    names = [f"{name}{' (unseen)' * (name in tested)}" for name in data.domain_names]
-    share = float(sizes[:2].square().sum() / sizes.square().sum().clamp(min=1e-30))
-    return [
-        tag(
-            "p",
-            f"Two principal components of {len(points):,} samples' features, with {share:.0%} of their variance.",
-        ),
-        charts.scatter("By class", points, labels[order], data.classes),
-        charts.scatter("By domain", points, domains[order], names),
-    ]
+    names = [f"{name} (unseen)" if name in tested else name for name in data.domain_names]
+    return {
+        "points": F.pad(left[:, :2], (0, 2 - left[:, :2].shape[1]))[order].tolist(),
+        "share": float(sizes[:2].square().sum() / centred.square().sum().clamp(min=1e-30)),
+        "views": {"By class": (labels[order].tolist(), data.classes), "By domain": (domains[order].tolist(), names)},
+    }
 
 
-def _measures(results: dict[str, Any]) -> Markup:
+def _measures(results: dict[str, Any]) -> list[list[str]]:
     splits = {name: results["splits"][name] | figures for name, figures in results["measures"].items()}
-    rows = (
+    rows = [
         [title, *(format(figures[key], form) if key in figures else "" for figures in splits.values())]
         for key, (title, form) in MEASURES.items()
         if any(key in figures for figures in splits.values())
-    )
-    return table(["", *splits], rows)
+    ]
+    return [["", *splits], *rows]

@@ -12,7 +12,6 @@ from fastdg import match_balanced, match_distance, match_infonce, match_nearest,
 from fastdg.matching.nearest import check_approximate
 from fastdg.methods.matchdg.embedding import embed
 from fastdg.methods.matchdg.overlap import match_measures
-from fastdg.methods.matchdg.report import matched_rows
 from fastdg.methods.matchdg.rows import MatchedDraw, by_row, narrowed, rows_within
 from fastdg.models import Outputs
 from fastdg.train import Batch, Method, Stage
@@ -158,6 +157,10 @@ class MatchDG(Method, flag="matchdg"):
         return {key: record[key] for key in ("match_overlap", "match_recall") if key in record}
 
     def report(self, preprocessing: Mapping[str, Any]) -> dict[str, list[str]]:
+        from fastdg.methods.matchdg.report import (
+            matched_rows,
+        )  # `fit` writes no report, and need not load its libraries.
+
         return {"Matched rows": [*matched_rows(self.state["table"], self.data, self.strata, preprocessing["white"])]}
 
     def _draw(self, samples: Tensor, rows: Tensor) -> MatchedDraw:

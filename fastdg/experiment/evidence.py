@@ -1,0 +1,159 @@
+"""`evidence.json`: how far to trust a run's model, and where it fails.
+
+It is of the test data or, without any, of the validation data. Every interval is a 95% one, for the choice of samples.
+"""
+
+import math
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdg._random import generator_for
+from fastdg.data import DomainDataset
+from fastdg.data.showing import holds_pictures, name_of, picture_of
+from fastdg.objectives import CLASSIFICATION, FEW_SAMPLES, LIMITS, OBJECTIVES, merit
+from fastdg.train.evaluation import Observed
+
+EVIDENCE, FORMAT_VERSION = "evidence.json", 1
+GROUPS, MISTAKES, BINS, RESAMPLES = 10, 12, 10, 100
+Z = 1.96
+
+Entry = dict[str, Any]
+
+
+def evidence_of(seen: Observed, split: str, scores: Entry, inputs: DomainDataset, white: float | None) -> Entry:
+    """`inputs` has the same samples as `seen.data`, as they were before any frozen backbone."""
+    metric = OBJECTIVES[seen.data.objective].metrics[0]
+    return {
+        "format_version": FORMAT_VERSION,
+        "split": split,
+        "objective": seen.data.objective,
+        "metric": metric,
+        "overall": _with_interval(seen, torch.arange(len(seen.data)), scores[metric]),
+        "worst_groups": _worst_pairs(seen)
+        if metric == "accuracy" and _classifies(seen)
+        else _worst_domains(seen, scores),
+        "calibration_error": scores.get("calibration_error"),
+        "calibration": _calibration(seen),
+        "mistakes": _mistakes(seen, inputs, white),
+    }
+
+
+def wilson(right: int, samples: int) -> tuple[float, float]:
+    """The score interval for a share, which stays honest at none and at all of a few samples."""
+    centre = (right + Z**2 / 2) / (samples + Z**2)
+    half = Z * math.sqrt(right * (samples - right) / samples + Z**2 / 4) / (samples + Z**2)
+    return max(centre - half, 0.0), min(centre + half, 1.0)
+
+
+def _classifies(seen: Observed) -> bool:
+    return seen.data.objective == CLASSIFICATION.name
+
+
+def _with_interval(seen: Observed, samples: Tensor, value: float | None) -> Entry:
+    low: float | None = None
+    high: float | None = None
+    if value is not None and _classifies(seen):
+        low, high = wilson(round(value * len(samples)), len(samples))
+    elif value is not None and (error := _standard_error(seen, samples)):
+        least, most = LIMITS.get(OBJECTIVES[seen.data.objective].metrics[0], (0, 1))
+        low, high = max(value - Z * error, least), min(value + Z * error, most)
+    return {"samples": len(samples), "value": value, "low": low, "high": high}
+
+
+def _standard_error(seen: Observed, samples: Tensor) -> float | None:
+    """By the bootstrap. Resamples of a large set are small ones, whose spread is then scaled to its size."""
+    objective, size = OBJECTIVES[seen.data.objective], min(len(samples), FEW_SAMPLES)
+    picks = samples[torch.randint(len(samples), (RESAMPLES, size), generator=generator_for("evidence"))]
+    values = (objective.score(objective.metrics[0], seen.predictions[some], seen.data.labels[some]) for some in picks)
+    known = [value for value in values if value is not None]
+    return statistics.stdev(known) * math.sqrt(size / len(samples)) if len(known) > 1 else None
+
+
+def _worst_pairs(seen: Observed) -> list[Entry]:
+    """Of class and domain. Among equals, the larger group is the better evidence and comes first."""
+    data, width = seen.data, len(seen.data.domain_names)
+    groups, members, sizes = data.groups().unique(return_inverse=True, return_counts=True)
+    right = members.bincount((seen.predictions[:, 0] == data.labels).double())
+    by_size = sizes.argsort(descending=True, stable=True)
+    worst = by_size[(right / sizes)[by_size].argsort(stable=True)][:GROUPS].tolist()
+    return [
+        {"class": data.classes[groups[i] // width], "domain": data.domain_names[groups[i] % width]}
+        | _with_interval(seen, (members == i).nonzero()[:, 0], float(right[i] / sizes[i]))
+        for i in worst
+    ]
+
+
+def _worst_domains(seen: Observed, scores: Entry) -> list[Entry]:
+    metric = OBJECTIVES[seen.data.objective].metrics[0]
+    known = [(name, own[metric]) for name, own in scores["domains"].items() if own[metric] is not None]
+    return [
+        {"class": None, "domain": name} | _with_interval(seen, seen.data.in_domains([name]).nonzero()[:, 0], value)
+        for name, value in sorted(known, key=lambda pair: merit(metric, pair[1]))[:GROUPS]
+    ]
+
+
+def _claims(seen: Observed) -> tuple[Tensor, Tensor]:
+    """`[n, k]` each: what the model said, and what was so (NaN if unknown). Of a classifier, that it is right."""
+    predictions, labels = seen.predictions.double(), seen.data.labels
+    if _classifies(seen):
+        return predictions[:, 1:2], (predictions[:, 0] == labels).double()[:, None]
+    true = labels.double().reshape(predictions.shape)
+    return predictions.sigmoid() if seen.data.objective == "multilabel" else predictions, true
+
+
+def _calibration(seen: Observed) -> list[Entry]:
+    """Bins of equal size, by what was predicted. A regression's are of its first target."""
+    if seen.data.objective == "tokens":
+        return []
+    said, true = (column[:, :1] if seen.data.objective == "regression" else column for column in _claims(seen))
+    known = said.isfinite() & ~true.isnan()
+    said, order = said[known].sort(stable=True)
+    bins = zip(said.tensor_split(BINS), true[known][order].tensor_split(BINS), strict=True)
+    return [{"predicted": float(a.mean()), "observed": float(b.mean()), "samples": len(a)} for a, b in bins if len(a)]
+
+
+def _mistakes(seen: Observed, inputs: DomainDataset, white: float | None) -> list[Entry]:
+    """The wrong answers that the model was surest of, or a regression's largest errors."""
+    data = seen.data
+    if data.objective == "tokens":
+        return []
+    said, true = _claims(seen)
+    errors = (said - true).abs().nan_to_num(nan=0.0)
+    if _classifies(seen):
+        errors *= (true == 0) & (seen.predictions[:, :1] >= 0)
+    elif data.objective == "multilabel":
+        errors *= errors > 0.5
+    sizes, outputs = errors.max(1)
+    pictures = holds_pictures(inputs)
+    describe = _describer(seen, said, true)
+    return [
+        {
+            "input": name_of(inputs, sample),
+            "picture": picture_of(inputs, sample, white) if pictures else None,
+            "domain": data.domain_names[data.domains[sample]],
+            **describe(sample, int(outputs[sample])),
+        }
+        for sample in sizes.argsort(descending=True, stable=True)[:MISTAKES].tolist()
+        if sizes[sample] > 0
+    ]
+
+
+def _describer(seen: Observed, said: Tensor, true: Tensor) -> Callable[[int, int], Entry]:
+    classes, labels = seen.data.classes, seen.data.labels
+
+    def of_a_class(sample: int, _: int) -> Entry:
+        guess = classes[int(seen.predictions[sample, 0])]
+        return {"label": classes[labels[sample]], "predicted": guess, "confidence": float(said[sample, 0])}
+
+    def of_a_number(sample: int, output: int) -> Entry:
+        return {
+            "output": classes[output],
+            "label": float(true[sample, output]),
+            "predicted": float(said[sample, output]),
+        }
+
+    return of_a_class if _classifies(seen) else of_a_number

@@ -1,0 +1,31 @@
+"""A metric's name and its values, as people read them."""
+
+from fastdg.objectives import LIMITS, metric_behind
+
+NAMES = {"auroc": "AUROC", "rmse": "RMSE", "mae": "MAE", "r2": "R²", "f1": "F1", "pearson": "correlation"}
+
+
+def in_percent(metric: str) -> bool:
+    return metric_behind(metric) not in LIMITS
+
+
+def figure(value: float | None, metric: str, unit: str = "%") -> str:
+    """One that the data cannot support is a dash."""
+    if value is None:
+        return "-"
+    return f"{100 * value:.1f}{unit}" if in_percent(metric) else f"{value:.4g}"
+
+
+def signed(value: float, metric: str) -> str:
+    return f"{100 * value:+.1f}" if in_percent(metric) else f"{value:+.3g}"
+
+
+def title_of(metric: str) -> str:
+    return " ".join(NAMES.get(word, word) for word in metric.replace("worst_", "worst-").split("_"))
+
+
+def written(name: str, value: float | None) -> str:
+    """Of any key of a record or of the results. Only accuracies and the shares of matches are in percent."""
+    if value is None:
+        return "-"
+    return f"{value:.1%}" if name.endswith(("accuracy", "overlap", "recall")) else f"{value:.4g}"

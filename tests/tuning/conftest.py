@@ -1,0 +1,36 @@
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fastdg
+
+
+@pytest.fixture
+def arrays():
+    """Two classes that only a product of two columns tells apart, in four domains."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(480, 3))
+    labels = np.array(["<b>cat", "dog"])[(x[:, 0] * x[:, 1] > 0).astype(int)]
+    return {"x": x.astype(np.float32), "y": labels, "domain": np.repeat(["=a", "<i>b", "c_&", "test"], 120)}
+
+
+@pytest.fixture
+def experiment(arrays, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("d.npz", **arrays)
+    training = {"epochs": 3, "batch_size": 32, "fit_head": False, "device": "cpu"}
+    return fastdg.Experiment({"source": "d.npz", "test_domains": ["test"]}, training=training)
+
+
+@pytest.fixture
+def read_page():
+    def read(path):
+        """The names of its tags, and its text."""
+        tags, texts, parser = set(), [], HTMLParser()
+        parser.handle_starttag, parser.handle_data = lambda name, _: tags.add(name), texts.append
+        parser.feed(Path(path).read_text(encoding="utf-8"))
+        return tags, " ".join(" ".join(texts).split())
+
+    return read
