@@ -36,3 +36,8 @@ def unit_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 def strip_rows(columns: int, device: torch.device) -> int:
     """How many rows of a matrix this wide a tiled pass holds at once."""
     return max(1, (1 << 20 if device.type == "cpu" else 1 << 25) // max(columns, 1))
+
+
+def hellinger(x: Tensor) -> Tensor:
+    """The roots of each row's shares of its total. A few large counts then no longer drown the rest."""
+    return x.sign() * (x.abs() / x.abs().sum(1, keepdim=True).clamp(min=1e-30)).sqrt()

@@ -40,6 +40,8 @@ def _recipe(job: Job) -> str:
     if "mean" not in steps:  # Text has no normalisation.
         return f"learning rate {training.lr:g}{head}{frozen}"
     normalisation = f"mean {numbers(steps['mean'])} and std {numbers(steps['std'])}"
+    if steps.get("hellinger"):
+        normalisation = f"the roots of their shares, then {normalisation}"
     return f"learning rate {training.lr:g}{head}{frozen}; inputs normalised by {normalisation}"
 
 

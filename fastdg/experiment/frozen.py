@@ -21,8 +21,6 @@ from fastdg.models.blueprint import Blueprint
 from fastdg.models.small import BUILT_IN
 from fastdg.train.runtime import Runtime
 
-MOST_FOR_STATISTICS = 1 << 14  # samples
-
 
 @dataclass(frozen=True, kw_only=True)
 class Embedded(Task):
@@ -82,13 +80,8 @@ def embedded(experiment: Experiment, task: Task, runtime: Runtime | None = None)
 
 
 def whole_blueprint(model: Section, task: Embedded) -> Blueprint:
-    """The backbone, and the adapter above it.
-
-    Features are centred and share one scale, which keeps the backbone's geometry. Both come from the training part.
-    """
-    rows = task.train.x[task.train.positions[:: 1 + len(task.train) // MOST_FOR_STATISTICS].numpy()]
-    mean, scale = rows.mean(0, dtype=np.float64), float(np.sqrt(rows.var(0, dtype=np.float64).mean()))
-    adapter = {"name": model.adapter, "mean": mean.tolist(), "std": [scale or 1.0]}
+    """The backbone, and the adapter above it, whose normalisation comes from the training part."""
+    adapter = {"name": model.adapter, **recipes.vector_steps(model.adapter, task)}
     return replace(task.backbone, classes=task.train.classes, hduva=recipes.hduva_settings(model), adapter=adapter)
 
 

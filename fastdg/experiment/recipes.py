@@ -16,10 +16,9 @@ from fastdg.experiment.section import Section, options_of
 from fastdg.models.backbones import about, has_weights
 from fastdg.models.blueprint import Blueprint
 from fastdg.models.huggingface import describe, is_hugging_face
-from fastdg.models.small import BUILT_IN
+from fastdg.models.small import BUILT_IN, WIDE
 from fastdg.objectives import OBJECTIVES
 
-WIDE = 100  # features
 FINE_TUNING = {"lr": 1e-4, "head_lr": 3e-3}
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
@@ -37,7 +36,10 @@ def resolve(experiment: Experiment, task: Task) -> Experiment:
     """With every setting given. None stays where it means a rule, such as the method's own batch size."""
     model = _model(experiment.model, task)
     name, kind = experiment.method.name or DEFAULT_METHOD, experiment.method.kind
-    method = experiment.method.settings.complete() | task.defaults.get(name, {}) | dict(experiment.method.settings)
+    usual = task.defaults.get(name, {})
+    if _trained_network(model) == "linear" and "contrastive_epochs" in options_of(kind):  # It has no features to learn.
+        usual = usual | {"contrastive_epochs": 0}
+    method = experiment.method.settings.complete() | usual | dict(experiment.method.settings)
     return experiment.updated(
         data=_data(experiment.data, task),
         model=model,
@@ -74,9 +76,13 @@ def _training(training: Section, model: dict[str, Any], task: Task) -> dict[str,
     if pretrained is not False and "lr" not in training:
         usual |= FINE_TUNING
     if model["kind"] != "hduva":
-        usual = _for_vectors(model["adapter"] if model["freeze_backbone"] else model["backbone"], task) | usual
+        usual = _for_vectors(_trained_network(model), task) | usual
     values = training.complete() | {"freeze_batch_norm": bool(pretrained)} | usual | dict(training)
     return values | {"select": values["select"] or OBJECTIVES[task.train.objective].metrics[0]}
+
+
+def _trained_network(model: dict[str, Any]) -> str:
+    return str(model["adapter"] if model["freeze_backbone"] else model["backbone"])
 
 
 def _for_vectors(backbone: str, task: Task) -> dict[str, Any]:
@@ -85,9 +91,10 @@ def _for_vectors(backbone: str, task: Task) -> dict[str, Any]:
         return {"fit_head": True, "epochs": 1, "lr": 1e-6}
     if backbone != "adapter":
         return {}
-    # Wide inputs are near enough linear, and a higher rate fits the training domains too well. Narrow ones need it.
-    wide = math.prod(input_shape(task.train)) >= WIDE
-    return {"fit_head": True, "average_weights": True, "lr": 1e-4 if wide else 3e-3}
+    if math.prod(input_shape(task.train)) < WIDE:
+        return {"fit_head": True, "average_weights": True, "lr": 3e-3}
+    # The direct fit to wide inputs is hard to better, and steps on the head would only undo its shrinkage.
+    return {"fit_head": True, "average_weights": True, "head_lr": 1e-6, "epochs": 5}
 
 
 def blueprint_for(model: Section, task: Task) -> Blueprint:
@@ -121,7 +128,7 @@ def _blueprint(model: Section, task: Task, hduva: dict[str, Any] | None) -> Blue
     return Blueprint(task.train.classes, shape, model.backbone, steps, hduva, task.train.objective, files or None)
 
 
-def _normalisation(model: Section, task: Task, channels: int) -> dict[str, list[float]]:
+def _normalisation(model: Section, task: Task, channels: int) -> dict[str, Any]:
     """What was given; else a backbone's own, for RGB of a known range; else the training domains'."""
     white, own = task.preprocessing["white"], about(model.backbone)
     if own.mean and own.std and white and channels == len(own.mean):
@@ -133,7 +140,9 @@ def _normalisation(model: Section, task: Task, channels: int) -> dict[str, list[
             for part in usual
         )
     elif model.backbone in ("linear", "adapter") and len(input_shape(task.train)) == 1:
-        mean, std = vector_statistics(task.train)
+        if not (model.mean or model.std):
+            return vector_steps(model.backbone, task)
+        mean, std = vector_statistics(task.train, roots=False).values()
     else:
         mean, std = channel_statistics(task.train)
     result = {"mean": mean, "std": std}
@@ -143,6 +152,12 @@ def _normalisation(model: Section, task: Task, channels: int) -> dict[str, list[
                 raise ValueError(f"--{name} takes 1 or {channels} numbers for these inputs, got {len(given)}")
             result[name] = [(white or 1) * value for value in given] * (channels // len(given))
     return result
+
+
+def vector_steps(network: str, task: Task) -> dict[str, Any]:
+    """A linear model stays linear in its inputs, and a regression may need their sizes."""
+    classifies, wide = task.train.objective == "classification", input_shape(task.train)[0] >= WIDE
+    return vector_statistics(task.train, roots=network == "adapter" and classifies and wide)
 
 
 def model_notes(model: Section) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastdg._numeric import hellinger
 from fastdg.models.backbones import build_backbone
 from fastdg.models.classifier import Classifier
 from fastdg.models.hduva import HDUVA
@@ -21,14 +22,16 @@ class Normalize(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, mean: Sequence[float], std: Sequence[float], rank: int) -> None:
+    def __init__(self, mean: Sequence[float], std: Sequence[float], rank: int, roots: bool = False) -> None:
         super().__init__()
+        self.roots = roots  # whether `hellinger` comes first
         shape = (-1,) + (1,) * (rank - 1)
         self.register_buffer("mean", torch.tensor(mean).view(shape), persistent=False)
         self.register_buffer("std", torch.tensor(std).view(shape), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x if x.is_floating_point() else x.to(self.mean.dtype)) - self.mean) / self.std
+        x = x if x.is_floating_point() else x.to(self.mean.dtype)
+        return ((hellinger(x) if self.roots else x) - self.mean) / self.std
 
 
 class Frozen(nn.Sequential):
@@ -99,7 +102,8 @@ class Blueprint:
         backbone = build_backbone(name, self.input_shape, len(self.classes), pretrained, files)
         if isinstance(backbone, TextEncoder):
             return nn.Sequential(OrderedDict(backbone=backbone)), backbone.width
-        normalize = Normalize(self.preprocessing["mean"], self.preprocessing["std"], len(self.input_shape))
+        steps = self.preprocessing
+        normalize = Normalize(steps["mean"], steps["std"], len(self.input_shape), steps.get("hellinger", False))
         featurizer = nn.Sequential(OrderedDict(normalize=normalize, backbone=backbone, flatten=nn.Flatten()))
         try:
             with mode(featurizer, training=False), torch.no_grad():

@@ -4,7 +4,10 @@ Shrunk discriminants and regularised fits of the objective's own loss compete, e
 was not fitted on.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from statistics import fmean
 
 import torch
 import torch.nn.functional as F
@@ -13,11 +16,12 @@ from torch import Tensor
 from fastdg._random import generator_for
 from fastdg.objectives import CLASSIFICATION, Objective
 
-SHRINKAGES = (0.2, 0.02, 0.6)  # of a covariance towards a multiple of the identity; the first is the usual one
+SHRINKAGES = (0.2, 0.05, 0.6)  # of a covariance towards a multiple of the identity; the first is the usual one
 PENALTIES = (0.1, 0.005)  # on the squared weights, for features of unit size; each fit starts from the last
 FOLDS, ITERATIONS = 3, 20
 WIDEST_EXACT, DIRECTIONS = 2048, 512  # Of a wider covariance, only this many principal axes are found.
-MARGIN = 0.01  # of merit, by which another candidate must beat the first: a few domains make a noisy judge
+MARGIN = 0.03  # of merit
+SCALES = [2 ** (power / 2) for power in range(-10, 3)]
 
 Head = tuple[Tensor, Tensor]  # weight [outputs, width] and bias [outputs]
 
@@ -32,14 +36,31 @@ def fit_head(features: Tensor, targets: Tensor, domains: Tensor, outputs: int, o
             yield from _discriminants(x[samples], targets[samples], outputs)
         yield from _regularised(x[samples], targets[samples], outputs, objective.total)
 
-    merits = [
-        [_merit(F.linear(x[held], *head), targets[held], objective) for head in candidates(~held)]
-        for held in _folds(domains)
-    ]
-    gains = torch.tensor(merits or [[0.0]]).mean(0)
-    best = int(gains.argmax()) if gains.max() > gains[0] + MARGIN else 0
-    weight, bias = next(head for i, head in enumerate(candidates(slice(None))) if i == best)
+    folds = _folds(domains)
+    guesses = [[F.linear(x[held], *head) for head in candidates(~held)] for held in folds]
+    truths = [targets[held] for held in folds]
+    chosen = _blend(list(zip(*guesses, strict=True)), truths, objective) if folds else {0: 1.0}
+    heads = list(islice(candidates(slice(None)), max(chosen) + 1))
+    weight, bias = (sum(share * heads[i][part] for i, share in chosen.items()) for part in range(2))
+    assert isinstance(weight, Tensor) and isinstance(bias, Tensor)
     return weight / scale, bias - weight @ centre / scale
+
+
+def _blend(guesses: Sequence[Sequence[Tensor]], truths: list[Tensor], objective: Objective) -> dict[int, float]:
+    """Each chosen candidate's factor, from `guesses[candidate][fold]`.
+
+    A few domains make a noisy judge, so all that come close to the best are averaged. A classifier's are first scaled
+    to be as sure as they were right, since a discriminant is far too sure.
+    """
+    merits = [fmean(map(partial(_merit, objective=objective), own, truths)) for own in guesses]
+    close = [i for i, merit in enumerate(merits) if merit >= max(merits) - MARGIN]
+    if objective is not CLASSIFICATION:
+        return dict.fromkeys(close, 1 / len(close))
+    return {i: _best_scale(torch.cat(list(guesses[i])), torch.cat(truths)) / len(close) for i in close}
+
+
+def _best_scale(logits: Tensor, labels: Tensor) -> float:
+    return min(SCALES, key=lambda scale: float(F.cross_entropy(scale * logits, labels)))
 
 
 def _folds(domains: Tensor) -> list[Tensor]:

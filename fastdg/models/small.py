@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+WIDE = 100  # columns; from here on they are taken to be features or counts, many of which say the same
+
 
 def mlp(shape: Sequence[int]) -> nn.Module:
     """Two linear layers over the flattened input."""
@@ -19,17 +21,21 @@ def linear(shape: Sequence[int]) -> nn.Module:
 
 
 class Adapter(nn.Module):
-    """The flattened input plus a small MLP of it. The MLP starts at zero, so the model starts as a linear one."""
+    """The flattened input plus a small MLP of it. The MLP starts at zero, so the model starts as a linear one.
+
+    In training it drops some of a wide input's columns, so that no few of them decide.
+    """
 
     def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()
         width = math.prod(shape)
+        self.thinning = nn.Dropout(0.2) if width >= WIDE else nn.Identity()
         self.inner, self.dropout, self.outer = nn.Linear(width, 256), nn.Dropout(0.5), nn.Linear(256, width)
         nn.init.zeros_(self.outer.weight)
         nn.init.zeros_(self.outer.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.flatten(1)
+        x = self.thinning(x.flatten(1))
         change: Tensor = self.outer(self.dropout(self.inner(x).relu()))
         return x + change
 

@@ -43,3 +43,15 @@ def test_a_regressions_head_starts_near_least_squares():
     data = fastdg.DomainDataset(x, y, torch.arange(400) % 2, objective="regression")
     fastdg.fit(model, data, fastdg.ERM(), 1, lr=1e-9, fit_head=True, device="cpu")
     np.testing.assert_allclose(model(x).detach()[:, 0], LinearRegression().fit(x, y).predict(x), atol=0.3)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "shift", "rooted"), [("adapter", 0, True), ("linear", 0, False), ("adapter", -1, False)]
+)
+def test_only_the_adapter_reads_counts_as_shares(backbone, shift, rooted, tmp_path):
+    x = np.random.default_rng(0).poisson(0.3, (60, 100)).astype(np.float32) + shift
+    np.savez(tmp_path / "d.npz", x=x, y=np.arange(60) % 2, domain=np.arange(60) // 30)
+    fastdg.Experiment(tmp_path / "d.npz", {"backbone": backbone}, "erm", {"epochs": 1}).run(tmp_path / "run")
+    model, x = fastdg.load(tmp_path / "run"), torch.from_numpy(x)
+    assert torch.allclose(model(x), model(3 * x), atol=1e-4) == rooted
+    assert model(torch.zeros(1, 100)).isfinite().all()

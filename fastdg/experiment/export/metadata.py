@@ -8,11 +8,12 @@ from fastdg.models.blueprint import Blueprint
 from fastdg.models.huggingface import Tokenise
 
 FORMAT_VERSION = 1
+IN_THE_GRAPH = ("mean", "std", "hellinger")
 
 
 def metadata_for(blueprint: Blueprint, tokenise: Tokenise | None, inputs: Inputs) -> dict[str, Any]:
     # Normalising is in the graph. If its numbers were here too, somebody would apply them twice.
-    steps = {key: value for key, value in (blueprint.preprocessing or {}).items() if key not in ("mean", "std")}
+    steps = {key: value for key, value in (blueprint.preprocessing or {}).items() if key not in IN_THE_GRAPH}
     shape = ["tokens"] if tokenise else blueprint.input_shape
     metadata = {
         "format_version": FORMAT_VERSION,
