@@ -25,6 +25,14 @@ from fastdg.models.small import lenet
 Figures = dict[str, float]
 USUAL = ("val_accuracy", "test_accuracy", "worst_group_accuracy")
 ANGLES = ("0", "15", "30", "45", "60", "75")
+PACS = ("art_painting", "cartoon", "photo", "sketch")
+FINE_TUNING = (
+    "--head-lr 3e-3",
+    "--head-lr 3e-3 --average-weights",
+    "--head-lr 3e-3 --schedule cosine",
+    "--fit-head",
+    "--fit-head --average-weights",
+)
 
 
 @dataclass(frozen=True)
@@ -92,7 +100,13 @@ EXPERIMENTS = {
     "pacs-features": Experiment(
         partial(command, "--data {data}"),
         (*METHODS, "matchdg --matching balanced", "dann --alternate"),
-        held_out=("art_painting", "cartoon", "photo", "sketch"),
+        held_out=PACS,
+    ),
+    "fine-tuning": Experiment(
+        partial(command, "--data {data} --image-size 112 --epochs 3 --batch-size 24 --lr 1e-4"),
+        tuple(f"erm {flags}" for flags in FINE_TUNING),
+        held_out=PACS,
+        seeds=1,
     ),
     "pacs-images": Experiment(
         partial(command, "--data {data} --test-domains cartoon --image-size 112 --epochs 5"),

@@ -94,7 +94,7 @@ def _for_vectors(backbone: str, task: Task) -> dict[str, Any]:
     if math.prod(input_shape(task.train)) < WIDE:
         return {"fit_head": True, "average_weights": True, "lr": 3e-3}
     # The direct fit to wide inputs is hard to better, and steps on the head would only undo its shrinkage.
-    return {"fit_head": True, "average_weights": True, "head_lr": 1e-6, "epochs": 5}
+    return {"fit_head": True, "average_weights": True, "lr": 3e-4, "head_lr": 1e-6, "epochs": 5}
 
 
 def blueprint_for(model: Section, task: Task) -> Blueprint:
