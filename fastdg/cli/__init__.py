@@ -10,7 +10,7 @@ from fastdg.cli.errors import MISTAKES, Parser, fail, is_a_bug
 COMMANDS = {
     "train": "train a model on some domains and test it on others",
     "data": "show what the readers see in a data set",
-    "predict": "classify inputs with a run's model",
+    "predict": "predict with a run's model",
     "search": "try methods and their settings on held-out training domains, and train the best",
     "compare": "train each method with each domain held out, and tabulate the accuracies",
     "embed": "write a backbone's features of a data set to an .npz",

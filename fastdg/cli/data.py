@@ -2,49 +2,92 @@
 
 import argparse
 import json
+from typing import Any
 
 import torch
 
 from fastdg._text import aligned, printable
 from fastdg.cli.flags import Flags
+from fastdg.data.inspection import bad_inputs, what_is_unlearnable
+from fastdg.data.task import Task
 from fastdg.experiment.reading import read, skipped_notes
 from fastdg.experiment.schema import SOURCES
+
+MOST_SHOWN = 400  # rows of the terminal's table
 
 
 def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     flags = Flags(parser.prog, parser.description)
-    flags.add_argument("source", metavar="NAME|PATH", help=SOURCES)
+    flags.add_argument("source", nargs="?", metavar="NAME|PATH", help=SOURCES)
     flags.add_argument("--json", action="store_true", help="print JSON, with every skipped file")
     flags.add_section(
         "data", leave_out=["source", "image_size", "augment", "full_decode", "check_inputs", "cache", "cache_dir"]
     )
     given, own = flags.read(words)
-    task = read(
-        flags.experiment({"data": {"source": own["source"], "check_inputs": False, "cache": False}}, given).data
-    )
-    classes, names, parts = task.train.classes, task.train.domain_names, task.parts()
-    groups = torch.cat([part.groups() for part in parts.values()])
-    table = groups.bincount(minlength=len(classes) * len(names)).view(len(classes), len(names)).T.tolist()
-    counts = {name: dict(zip(classes, row, strict=True)) for name, row in zip(names, table, strict=True) if any(row)}
+    if not own.get("source") and len(given["data"].get("label_column", ())) < 2:
+        flags.error("give the data's name or path")
+    source = own.get("source") or given["data"]["label_column"].pop()  # That flag takes all the words that follow it.
+    task = read(flags.experiment({"data": {"source": source, "check_inputs": False, "cache": False}}, given).data)
+    if task.preprocessing["kind"] != "image":
+        bad_inputs(task, skip=False)
+    notes = task.notes + [f"fastdg train will refuse this: {why}" for why in filter(None, [what_is_unlearnable(task)])]
+    counts, classes = _counts(task), task.train.classes if task.train.objective == "classification" else ["samples"]
     if own.get("json"):
-        summary = {
-            "counts": counts,
-            "splits": {name: len(part) for name, part in parts.items()},
-            "gaps": {name: gaps for name, row in counts.items() if (gaps := [c for c, n in row.items() if not n])},
-            "skipped": [{"name": name, "reason": why} for why, some in task.skipped.items() for name in some],
-            "notes": task.notes,
-        }
-        print(json.dumps(summary, indent=1))
+        print(json.dumps(_summary(task, counts, classes, notes), indent=1))
         return 0
-
-    rows: list[list[object]] = [["", *counts, "all"]]
-    rows += [[c, *(row[c] or "-" for row in counts.values()), sum(row[c] for row in counts.values())] for c in classes]
-    rows.append(["all", *(sum(row.values()) for row in counts.values()), len(groups)])
-    print(aligned(rows if len(counts) <= len(classes) or len(counts) < 8 else list(zip(*rows, strict=True))))
+    print(_table(counts, classes))
+    kind = f"{len(classes)} classes" if task.train.objective == "classification" else task.train.objective
     print(
-        f"\n{len(classes)} classes, {len(counts)} domains; "
-        + ", ".join(f"{name} {len(part)}" for name, part in parts.items())
+        f"\n{kind}, {len(counts)} domains; " + ", ".join(f"{name} {len(part)}" for name, part in task.parts().items())
     )
-    for note in task.notes + skipped_notes(task.skipped):
+    if task.layout:
+        print(f"the folders are read as {printable(task.layout)}")
+    if task.columns:
+        print(f"\n{aligned([('column', 'read as'), *task.columns.items()], left=2)}")
+    for note in notes + skipped_notes(task.skipped):
         print(f"note: {printable(note)}")
     return 0
+
+
+def _counts(task: Task) -> dict[Any, dict[Any, int]]:
+    """By domain and class, of the pairs that have samples."""
+    data, classifies = task.train, task.train.objective == "classification"
+    domains = torch.cat([part.domains for part in task.parts().values()])
+    labels = torch.cat([part.labels for part in task.parts().values()]) if classifies else 0
+    width, counts = len(data.classes), dict[Any, dict[Any, int]]()
+    for pair, count in zip(*(t.tolist() for t in (domains * width + labels).unique(return_counts=True)), strict=True):
+        counts.setdefault(data.domain_names[pair // width], {})[
+            data.classes[pair % width] if classifies else "samples"
+        ] = count
+    return counts
+
+
+def _summary(task: Task, counts: dict[Any, dict[Any, int]], classes: list[Any], notes: list[str]) -> dict[str, Any]:
+    """Absent pairs of class and domain are listed, unless there are millions."""
+    absent = {
+        name: [c for c in classes if c not in row] for name, row in counts.items() if len(counts) * len(classes) < 1e6
+    }
+    return {
+        "counts": {name: dict.fromkeys(classes if absent else (), 0) | row for name, row in counts.items()},
+        "splits": {name: len(part) for name, part in task.parts().items()},
+        "gaps": {name: gaps for name, gaps in absent.items() if gaps},
+        "skipped": [{"name": name, "reason": why} for why, some in task.skipped.items() for name in some],
+        "notes": notes,
+        "objective": task.train.objective,
+        "layout": task.layout,
+        "columns": task.columns,
+    }
+
+
+def _table(counts: dict[Any, dict[Any, int]], classes: list[Any]) -> str:
+    if len(counts) > MOST_SHOWN or len(counts) * len(classes) > 20 * MOST_SHOWN:
+        sizes = sorted(((name, sum(row.values())) for name, row in counts.items()), key=lambda pair: -pair[1])
+        return aligned([("largest domains", "samples"), *sizes[:20]])
+    rows: list[list[object]] = [["", *counts, "all"]]
+    for name in classes:
+        cells = [row.get(name, 0) for row in counts.values()]
+        rows.append([name, *(cell or "-" for cell in cells), sum(cells)])
+    if classes != ["samples"]:
+        totals = [sum(row.values()) for row in counts.values()]
+        rows.append(["all", *totals, sum(totals)])
+    return aligned(rows if len(counts) <= len(classes) or len(counts) < 8 else list(zip(*rows, strict=True)))

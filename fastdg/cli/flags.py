@@ -23,13 +23,14 @@ METAVARS = {
     "data.data_dir": "DIR",
     "data.cache_dir": "DIR",
     "data.class_map": "OLD=NEW",
+    "data.folder_levels": "domain|class|split|skip",
     "training.tag": "TEXT",
     **{f"data.{role}_domains": "D" for role in ("train", "val", "test")},
     **{f"model.{role}backbone": "NAME|FILE.py" for role in ("", "topic_", "domain_")},
 }
 ABOUT = {
-    "training": "Some data has defaults of its own. Pretrained weights get a rate of 1e-4, 3e-3 for the new head, "
-    "and frozen batch norm."
+    "training": "Vectors, tables and some built-in data have defaults of their own. Pretrained weights get a rate of "
+    "1e-4, a head that is fitted directly, and frozen batch norm."
 }
 REPEATABLE = {"data.class_map"}
 COMMANDS_OWN = {"--help", "--method", "--methods", "--seeds", "--out", "--resume", "--config"}

@@ -37,7 +37,7 @@ def _recipe(job: Job) -> str:
     frozen = ", batch norm frozen" if training.freeze_batch_norm else ""
     if job.blueprint.adapter:
         frozen += f", {job.blueprint.adapter['name']} above the frozen backbone"
-    if "mean" not in steps:  # Text has no normalisation.
+    if "mean" not in steps or steps["kind"] == "table":  # Text has no normalisation, and a table has its reader's.
         return f"learning rate {training.lr:g}{head}{frozen}"
     normalisation = f"mean {numbers(steps['mean'])} and std {numbers(steps['std'])}"
     if steps.get("hellinger"):
@@ -65,4 +65,7 @@ def closing(results: dict[str, Any]) -> str:
     keys = [f"{split}_{name}" for name in dict.fromkeys([metric, config["select"]]) for split in ("val", "test")]
     keys += ["worst_group_accuracy", "match_overlap", "match_recall"]
     figures = (f"{key.replace('_', ' ')} {written(key, results[key])}" for key in keys if results.get(key) is not None)
-    return f"{aligned(rows, left=2)}\n\nepoch {results['best_epoch']}: {', '.join(figures)}"
+    text = f"{aligned(rows, left=2)}\n\nepoch {results['best_epoch']}: {', '.join(figures)}"
+    official = (results["splits"]["test"] or {}).get("wilds", {})
+    overall = [f"{k} {v:.4g}" for k, v in official.items() if ":" not in k and isinstance(v, float)]
+    return f"{text}\nWILDS's test scores: {', '.join(overall)}" if overall else text

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -12,17 +12,30 @@ from torch import Tensor
 from torch.utils.data import StackDataset
 
 from fastdg.data.labels import Name, encode_labels, encode_names
+from fastdg.data.rows import LazyRows, is_sparse
 from fastdg.objectives import CLASSIFICATION, OBJECTIVES
 
 QUANTILES = 10  # the strata of a regression target
+
+
+class Benchmark(Protocol):
+    """A published data set's own way of scoring."""
+
+    name: str
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        """What it needs of a batch of a model's outputs."""
+
+    def scores(self, answers: Tensor, positions: Tensor) -> dict[str, Any]: ...
 
 
 class DomainDataset:
     """Samples with a label, a domain and, optionally, the object that they show.
 
     Args:
-        x: a tensor, array, memory map, dictionary of those, or map-style Dataset (of inputs, or of tuples that start
-            with the input). An input may be a dictionary of tensors. `x` is neither copied nor read here.
+        x: a tensor, array, SciPy sparse array, memory map, dictionary of those, or map-style Dataset (of inputs, or
+            of tuples that start with the input).
+            An input may be a dictionary of tensors. `x` is neither copied nor read here.
         labels: as the objective takes them. For "classification", each sample's class, as integers or names. For
             "regression", floats `[N]` or `[N, T]`. For "multilabel", `[N, C]` of 0, 1, or NaN for unknown. For
             "tokens", a sequence of integers for each sample: one for each position, and -100 for none.
@@ -62,6 +75,7 @@ class DomainDataset:
             raise TypeError(f"without a collate, x must hold numbers, got an array of {x.dtype}")
         self.x, self.objective, self.collate = x, objective, collate
         self.positions = torch.arange(len(x))
+        self.benchmark: Benchmark | None = None
         self.classes, self.labels = encode_labels(objective, labels, len(x))
         self.domain_names, self.domains = encode_names("domains", domains, len(x))
         self._strata = None if strata is None else encode_names("strata", strata, len(x))[1]
@@ -125,9 +139,10 @@ class DomainDataset:
         train, test = choose_domains(self.present_domains(), test_domains, train_domains)
         return self.subset(self.in_domains(train)), self.subset(self.in_domains(test))
 
-    def in_domains(self, names: Sequence[Name]) -> Tensor:
+    def in_domains(self, names: Iterable[Name]) -> Tensor:
         """Which samples are in one of these domains."""
-        return torch.tensor([name in names for name in self.domain_names], dtype=torch.bool)[self.domains]
+        wanted = set(names)
+        return torch.tensor([name in wanted for name in self.domain_names], dtype=torch.bool)[self.domains]
 
 
 def with_classes(data: DomainDataset, classes: list[Name]) -> DomainDataset:
@@ -147,7 +162,9 @@ def with_classes(data: DomainDataset, classes: list[Name]) -> DomainDataset:
 
 def _by_position(x: Any) -> Any:
     """pandas looks an integer up in its index, which would pair a shuffled table's inputs with the wrong labels."""
-    return x.to_numpy() if hasattr(x, "iloc") else x
+    if hasattr(x, "iloc"):
+        return x.to_numpy()
+    return LazyRows(x) if is_sparse(x) else x
 
 
 class NameOrIndex(str):
@@ -159,7 +176,7 @@ def choose_domains(
 ) -> tuple[list[Name], list[Name]]:
     """Check a choice of domains and return `(train, test)` as `present` spells them: "15" finds 15."""
     by_text = {str(name): name for name in present}
-    listing = f"the domains are {', '.join(by_text)}"
+    listing = f"the domains are {', '.join(list(by_text)[:50])}{', ...' * (len(by_text) > 50)}"
 
     def spelling(name: Name) -> str:
         indexed = (
@@ -171,11 +188,15 @@ def choose_domains(
         texts = [spelling(name) for name in ([names] if isinstance(names, Name) else names)]
         if unknown := [text for text in texts if text not in by_text]:
             raise ValueError(f"unknown {role} domain {unknown[0]!r}; {listing}")
-        return [name for text, name in by_text.items() if text in texts]
+        wanted = set(texts)
+        return [name for text, name in by_text.items() if text in wanted]
 
     test = find("test", test_domains)
-    train = [name for name in present if name not in test] if train_domains is None else find("training", train_domains)
-    if both := [name for name in train if name in test]:
+    tested = set(test)
+    train = (
+        [name for name in present if name not in tested] if train_domains is None else find("training", train_domains)
+    )
+    if both := [name for name in train if name in tested]:
         raise ValueError(f"{both[0]!r} is both a training and a test domain; {listing}")
     if not train:
         raise ValueError(f"no domain is left to train on; {listing}")

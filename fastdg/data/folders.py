@@ -1,16 +1,18 @@
-"""Image folders: `<domain>/<class>/<file>`, or VLCS's `<domain>/<split>/<class>/<file>`."""
+"""A tree of image folders."""
 
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from fastdg.data.images import is_image
+from fastdg.data.images import is_image, why_not_read
+from fastdg.data.levels import FULL, Folder, read_levels
 from fastdg.data.listing import Listing
-from fastdg.data.names import folded
+from fastdg.data.names import ONE_DOMAIN, folded
 from fastdg.data.splits import SPLITS, TRAIN
 from fastdg.data.task import Request, Task
 
@@ -26,29 +28,41 @@ LITTER = frozenset(
         "system volume information",
     }
 )
-FULL = "full"  # VLCS's copy of its other splits
+USUAL_LAYOUTS = ("<domain>/<class>", "<domain>/<split>/<class>")
+MOST_LEVELS = 40
 COPY = "a copy of an image in another split"
 MINI_VLCS = {"caltech": ("auto", "stuhl"), "sun": ("vehicle", "sofa"), "labelme": ("drive", "sit")}  # car, chair
 
 
 def read_image_folder(root: Path, request: Request) -> Task:
-    listing = Listing()
-    by_split: defaultdict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
+    listing, images = Listing(), defaultdict[Folder, list[str]](list)
     for parts, path in files_under(root):
-        if not is_image(path):
-            listing.skipped["not an image"].append(path)
-        elif len(parts) < 3:
-            listing.skipped["not in a <domain>/<class>/ folder"].append(path)
-        elif len(parts) > 3 and ((split := parts[1].casefold()) in SPLITS or split == FULL):
-            by_split[parts[0], parts[2]].append((split, path))
+        if is_image(path):
+            images[parts[:-1]].append(path)
         else:
-            listing.add(path, parts[1], parts[0])
+            listing.skipped[why_not_read(path)].append(path)
+    places, layout = (
+        read_levels({f: len(some) for f, some in images.items()}, request.folder_levels) if images else ({}, "")
+    )
+    if not places:
+        others = "".join(f"; {len(some)} files are {why}" for why, some in listing.skipped.items())
+        raise ValueError(f"found no images in {root}; expected <domain>/<class>/<image>{others}")
+    by_split: defaultdict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
+    rows = sorted(((*folder, os.path.basename(path)), path) for folder, paths in images.items() for path in paths)
+    for parts, path in rows:
+        if (place := places.get(parts[:-1])) is None:
+            listing.skipped[f"not in a {layout}/ folder"].append(path)
+        elif place.split is None:
+            listing.add(path, place.label, place.domain or ONE_DOMAIN)
+        else:
+            by_split[place.domain or ONE_DOMAIN, place.label].append((place.split, path))
     for (domain, label), files in by_split.items():
         _add_once(listing, label, domain, files)
-    if not listing.rows:
-        raise ValueError(f"found no images in {root}; expected <domain>/<class>/<image>")
-    _note_empty_folders(listing, root)
-    return listing.task(request)
+    if "<domain>" not in layout:
+        listing.notes.append("no level of the folders is a domain, so the data is one domain")
+    if layout in USUAL_LAYOUTS:
+        _note_empty_folders(listing, root)
+    return replace(listing.task(request), layout=f"{layout}/<image>")
 
 
 def _add_once(listing: Listing, label: str, domain: str, files: list[tuple[str, str]]) -> None:
@@ -112,6 +126,8 @@ def files_under(root: Path) -> Iterator[tuple[tuple[str, ...], str]]:
     def walk(folder: str, parts: tuple[str, ...], parents: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
         if (real := os.path.realpath(folder)) in parents:
             raise ValueError(f"{folder} links back to a folder that holds it")
+        if len(parts) > MOST_LEVELS:
+            raise ValueError(f"{root / parts[0]} has folders more than {MOST_LEVELS} deep, which is the limit")
         entries = _entries(folder)
         for entry in entries:
             if entry.is_dir():

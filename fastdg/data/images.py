@@ -3,6 +3,9 @@
 import copy
 import os
 from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 
 import numpy as np
 import torch
@@ -14,15 +17,28 @@ from fastdg.data.cache import Cache
 from fastdg.data.decoded import Decoded, decoded
 from fastdg.data.rendering import random_views, rendered, whole
 
-SUFFIXES = (".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")  # by content; others, such as EPS, start programs
+SUFFIXES = (".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp", ".avif")
+HEIC = (".heic", ".heif")
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")  # by content; EPS would start a program
 MAX_PIXELS = 80_000_000
 MARGIN = 256 / 224
 DAMAGE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 
 def is_image(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
+    return name.lower().endswith(SUFFIXES) or (name.lower().endswith(HEIC) and "HEIF" in _formats())
+
+
+def why_not_read(name: str) -> str:
+    return "HEIC, which needs a plug-in: pip install pillow-heif" if name.lower().endswith(HEIC) else "not an image"
+
+
+@cache
+def _formats() -> tuple[str, ...]:
+    if find_spec("pillow_heif") is None:
+        return FORMATS
+    import_module("pillow_heif").register_heif_opener()
+    return *FORMATS, "HEIF"
 
 
 class ImageFiles(Dataset[Tensor]):
@@ -113,10 +129,12 @@ def from_stored(pixels: Tensor, size: int) -> Tensor:
 
 def decode(path: str | os.PathLike[str], least: int | None = None) -> Image.Image:
     try:
-        with Image.open(path, formats=FORMATS) as image:
+        with Image.open(path, formats=_formats()) as image:
             return upright_rgb(image, least)
     except DAMAGE as error:
-        raise ValueError(f"cannot read the image {path}: {error}") from error
+        unread = str(path).lower().endswith(HEIC) and not is_image(str(path))
+        reason = f"it is {why_not_read(str(path))}" if unread else error
+        raise ValueError(f"cannot read the image {path}: {reason}") from error
 
 
 def upright_rgb(image: Image.Image, least: int | None = None) -> Image.Image:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fastdg.data.decoded import decode_each
 from fastdg.data.images import ImageFiles
+from fastdg.data.rows import LazyRows, is_sparse
 from fastdg.data.task import Task
 
 BLOCK = 1 << 24  # values of an array that are looked at together
@@ -18,7 +19,7 @@ BLOCK = 1 << 24  # values of an array that are looked at together
 def bad_inputs(task: Task, skip: bool, rank: int = 0, world: int = 1) -> dict[int, str]:
     """Each damaged image's place in `x`, and what is wrong. Unless `skip`, the first raises, as NaN always does."""
     x = task.train.x
-    if isinstance(x, np.ndarray):
+    if isinstance(x, np.ndarray | LazyRows):
         require_finite(x)
     if not isinstance(x, ImageFiles):
         return {}
@@ -60,9 +61,23 @@ def without(task: Task, faults: dict[int, str]) -> Task:
     return replace(task, **parts, skipped=task.skipped | {"damaged or too large": list(faults.values())})
 
 
-def require_finite(x: NDArray[Any]) -> None:
-    step = max(1, BLOCK // max(1, x[:1].size))
-    for start in range(0, len(x) if x.dtype.kind == "f" else 0, step):
-        block = np.isfinite(x[start : start + step])
-        if len(bad := np.flatnonzero(~block.all(axis=tuple(range(1, x.ndim))))):
+def require_finite(x: NDArray[Any] | LazyRows) -> None:
+    array: Any = x.array if isinstance(x, LazyRows) else x
+    if array.dtype.kind != "f":
+        return
+    step = max(1, len(x) if is_sparse(array) else BLOCK // max(1, array[:1].size))
+    for start in range(0, len(x), step):
+        if is_sparse(array):
+            bad = np.unique(np.searchsorted(array.indptr, np.flatnonzero(~np.isfinite(array.data)), "right") - 1)
+        else:
+            bad = np.flatnonzero(~np.isfinite(array[start : start + step]).all(axis=tuple(range(1, array.ndim))))
+        if len(bad):
             raise ValueError(f"x has NaN or infinite values, starting with the rows {(start + bad[:5]).tolist()}")
+
+
+def what_is_unlearnable(task: Task) -> str | None:
+    data = task.train
+    if data.objective != "classification" or len(data.classes) > 1:
+        return None
+    advice = f"; the folders are read as {task.layout}, which --folder-levels changes" if task.layout else ""
+    return f"the data has only one class, {data.classes[0]!r}{advice}"

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from fastdg.objectives import NO_LABEL
 
 Name = int | str
+MOST_CLASSES = 50  # that a column of whole numbers is taken for, where no objective is given
 
 
 def encode_names(argument: str, values: Any, length: int) -> tuple[list[Name], Tensor]:
@@ -23,11 +24,30 @@ def encode_names(argument: str, values: Any, length: int) -> tuple[list[Name], T
         column = np.char.decode(column, "utf-8")
     if column.dtype.kind == "b":
         column = column.astype(np.int64)
+    if column.dtype.kind == "f":
+        column = np.where(np.isnan(column), -1, column) if argument == "objects" else column
+        column = column.astype(np.int64) if _are_whole(column) else column
     if length and column.dtype.kind not in "iuU":
         hint = '; to predict numbers, give objective="regression"' if argument == "labels" else ""
         raise TypeError(f"{argument} must be all integers or all names, got {column.dtype}{hint}")
     names, ids = np.unique(column, return_inverse=True)
     return names.tolist(), torch.from_numpy(ids.astype(np.int64))
+
+
+def _are_whole(values: np.ndarray) -> bool:
+    return (
+        bool(((values == values.round()) & (np.abs(values.astype(np.float64)) < 2.0**63)).all())
+        if values.size
+        else True
+    )
+
+
+def likely_objective(labels: np.ndarray, counts_too: bool) -> str:
+    """Of numbers `[N, outputs]`, with NaN for gaps. With `counts_too`, many whole numbers are no classes."""
+    known = np.unique(labels[~np.isnan(labels)].astype(np.float64))
+    if labels.shape[1] > 1:
+        return "multilabel" if set(known[:3]) <= {0, 1} else "regression"
+    return "classification" if _are_whole(known) and not (counts_too and len(known) > MOST_CLASSES) else "regression"
 
 
 def encode_labels(objective: str, labels: Any, length: int) -> tuple[list[Name], Tensor]:

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from tqdm.auto import tqdm
 
-from fastdg.data.folders import FULL, is_litter
+from fastdg.data.folders import is_litter
 from fastdg.data.images import is_image
+from fastdg.data.levels import FULL
 from fastdg.data.listing import Listing
 from fastdg.data.names import folded
 from fastdg.data.splits import SPLITS, TEST, TRAIN, VAL
 from fastdg.data.task import Request, Task
 from fastdg.data.textfiles import existing, find_root, portable, read_text
 
-LINE = re.compile(r'\s*"?(.*?[^\s"])"?\s+(-?\d+)\s*')
 PRECEDENCE = (VAL, TRAIN, TEST)  # for an image in several lists: PACS's test lists hold their whole domain
 
 
@@ -28,33 +28,37 @@ def list_files(folder: Path) -> list[Path]:
     """The text files here that begin as lists do."""
 
     def begins_well(path: Path) -> bool:
-        with path.open(encoding="utf-8-sig", errors="ignore") as file:  # Reading it whole names a wrong encoding.
+        with path.open(encoding="utf-8-sig", errors="ignore") as file:
             lines = file.read(4096).replace("\0", "").strip().splitlines()
-        return any((match := LINE.fullmatch(line)) and is_image(match[1]) for line in lines[:3])
+        return any((parts := _parted(line)) and is_image(parts[0]) for line in lines[:3])
 
     texts = (p for p in folder.iterdir() if p.suffix.lower() == ".txt" and not is_litter(p.name) and p.is_file())
     return sorted(filter(begins_well, texts))
 
 
 def read_lists(files: list[Path], request: Request) -> Task:
-    lists = {file: lines for file in files if (lines := lines_of(file))}
+    notes: list[str] = []
+    lists = {file: lines for file in files if (lines := lines_of(file, notes))}
     if not lists:
         raise ValueError(f"{files[0]} lists no images")
     # Where each folder has one number and each number one folder, the folders' names are the classes.
     named = all(map(_folders_are_classes, lists.values()))
-    listing, seen = Listing(numbers=not named), dict[str, tuple[str, str]]()
+    listing, seen = Listing(numbers=not named, notes=notes), dict[str, tuple[str, str]]()
     listing.notes.append(
         f"read {len(lists)} list file(s); the classes are {'the folders' if named else 'their numbers'}"
     )
+    level = _domain_level(lists) if named else None
     for file in sorted(lists, key=lambda file: PRECEDENCE.index(_about(file)[1])):
         (own_domain, split), root = _about(file), find_root(file, [line.name for line in lists[file][:20]], request)
         for name, number, where in tqdm(lists[file], file.name, leave=False, disable=None, delay=0.5):
             path, folders = existing(root, name, where), name.split("/")[:-1]
             label = folders[-1] if named else str(number)
-            above = [part for part in folders[:-1] if part.casefold() not in (*SPLITS, FULL, "..", "")]
+            above = _above(name)
             if path not in seen:
                 seen[path] = label, where
-                listing.add(path, label, above[-1] if above and named else own_domain, split)
+                listing.add(
+                    path, label, above[level] if level is not None and level < len(above) else own_domain, split
+                )
             elif seen[path][0] != label:
                 raise ValueError(f"{where} gives {name} another label than {seen[path][1]} does")
             else:
@@ -63,14 +67,38 @@ def read_lists(files: list[Path], request: Request) -> Task:
     return listing.task(request)
 
 
-def lines_of(file: Path) -> list[Line]:
+def lines_of(file: Path, notes: list[str]) -> list[Line]:
     lines = []
-    for number, text in enumerate(read_text(file).split("\n"), 1):
-        if match := LINE.fullmatch(text):
-            lines.append(Line(portable(match[1]), int(match[2]), f"line {number} of {file.name}"))
+    for number, text in enumerate(read_text(file, notes).split("\n"), 1):
+        if parts := _parted(text):
+            lines.append(Line(portable(parts[0]), parts[1], f"line {number} of {file.name}"))
         elif text.strip():
             raise ValueError(f"line {number} of {file} is not a path and a whole number: {text.strip()[:80]!r}")
     return lines
+
+
+def _parted(line: str) -> tuple[str, int] | None:
+    *name, number = line.strip().rsplit(None, 1) or [""]
+    if name and name[0].strip('"') and re.fullmatch(r"-?\d{1,18}", number):
+        return name[0].strip('"'), int(number)
+    return None
+
+
+def _above(name: str) -> list[str]:
+    """The folders above its class's, from the nearest up."""
+    return [part for part in reversed(name.split("/")[:-2]) if part.casefold() not in (*SPLITS, FULL, "..", "")]
+
+
+def _domain_level(lists: dict[Path, list[Line]]) -> int | None:
+    """The nearest level above the classes whose folders differ. Where none does, the lists' own names must."""
+    paths = {tuple(_above(line.name)) for lines in lists.values() for line in lines}
+    levels = [{path[level] if level < len(path) else None for path in paths} for level in range(max(map(len, paths)))]
+    if varying := [level for level, names in enumerate(levels) if len(names) > 1]:
+        return varying[0]
+    if len(stems := {folded(_about(file)[0]) for file in lists}) > 1:
+        return None
+    named = (level for level, (name,) in enumerate(levels) if min(stems).startswith(folded(name or "")))
+    return next(named, 0)
 
 
 def _folders_are_classes(lines: list[Line]) -> bool:

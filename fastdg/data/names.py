@@ -6,6 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from fastdg.data.dataset import Name
 
+ONE_DOMAIN = "all"  # the name of the domain, where the data gives none
+MISSING = re.compile(r"#N/A|N/A|NaN|NULL|<NA>|#(REF|VALUE|NUM|DIV/0)!|#NAME\?|nan")
+
 
 def folded(name: str) -> str:
     """Case, and macOS's way of writing accents, do not make another name."""
@@ -18,8 +21,13 @@ def joined(kind: str, names: Sequence[str], notes: list[str], renames: Mapping[s
     if unknown := wanted.keys() - set(map(folded, distinct)):
         raise ValueError(f"the class map names {min(unknown)!r}, but the classes are {', '.join(distinct[:30])}")
     renamed = {name: wanted.get(folded(name), name) for name in distinct}
-    spelling = {folded(name): name for name in [*sorted(renamed.values()), *wanted.values()]}
-    final = {name: spelling[folded(new)] for name, new in renamed.items()}
+    if lost := [name for name in renamed.values() if not name.strip() or MISSING.fullmatch(name)]:
+        raise ValueError(f"a {kind} is named {lost[0]!r}, which marks a missing value; rename it or remove its samples")
+    by_length = sorted(renamed.values(), key=lambda name: (-len(name) * (whole_number(name) is not None), name))
+    spelling = {_identity(name): name for name in [*by_length, *wanted.values()]}
+    final = {name: spelling[_identity(new)] for name, new in renamed.items()}
+    if "NA" in final.values():
+        notes.append(f"'NA' is read as the name of a {kind}, and not as a gap")
     notes += [f"{old!r} is read as the {kind} {new!r}" for old, new in final.items() if old != new]
     alike: dict[str, str] = {}
     for name in sorted(set(final.values())):
@@ -27,6 +35,11 @@ def joined(kind: str, names: Sequence[str], notes: list[str], renames: Mapping[s
         if letters and not letters.isdigit() and alike.setdefault(letters, name) != name:
             notes.append(f"{alike[letters]!r} and {name!r} look alike, but each is a {kind} of its own")
     return [final[name] for name in names]
+
+
+def _identity(name: str) -> str | int:
+    """007 is 7, as a spreadsheet has it."""
+    return folded(name) if (number := whole_number(name)) is None else number
 
 
 def whole_number(text: str) -> int | None:

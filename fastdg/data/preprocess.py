@@ -1,6 +1,7 @@
 """Turning a new sample into the input that a saved model was trained on."""
 
 import os
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +17,23 @@ from fastdg.data.images import as_input, as_stored, decode, from_stored, upright
 
 @dataclass(frozen=True)
 class Preprocess:
-    """Takes an image file, a Pillow image, or an array stored as the training data was. Normalising is the model's."""
+    """Takes an image file, a Pillow image, or an array stored as the training data was. Normalising is the model's.
+
+    Of a model of tables or molecules, it takes a table's file or a DataFrame, and gives a batch.
+    """
 
     shape: list[int]
     steps: dict[str, Any]
 
     def __call__(self, sample: Any) -> Tensor:
+        if self.steps.get("kind") in ("table", "smiles"):
+            from fastdg.data.tables.new_rows import inputs_of
+
+            notes: list[str] = []
+            rows = inputs_of(sample, self.steps, notes)[1]
+            for note in notes:
+                warnings.warn(note, stacklevel=2)
+            return torch.from_numpy(rows[:])
         if not isinstance(sample, str | os.PathLike | Image.Image):
             x = torch.tensor(self.arranged(np.asarray(sample)[None])[0])
             return x.float()
@@ -35,10 +47,10 @@ class Preprocess:
             pixels = from_stored(as_stored(image, side), self.shape[1])
         return pixels * float(self.steps["white"] / 255)
 
-    def arranged(self, batch: np.ndarray) -> np.ndarray:
+    def arranged(self, batch: Any) -> Any:
         for x in (in_layout(batch, self.steps.get("layout", "as_stored")) if batch.ndim > 1 else batch, batch):
             if list(x.shape[1:]) == self.shape and x.dtype.kind in "fiub":
-                return x
+                return x - np.array(self.steps["offset"]) if "offset" in self.steps else x
         raise ValueError(
             f"this model takes numbers of shape {self.shape}, got {batch.dtype} of {list(batch.shape[1:])}"
         )

@@ -13,7 +13,7 @@ from fastdg.data.task import Request, Task
 TRAIN, VAL, TEST = range(3)
 SPLITS = {
     **dict.fromkeys(("train", "training"), TRAIN),
-    **dict.fromkeys(("val", "valid", "validation", "crossval", "dev"), VAL),
+    **dict.fromkeys(("val", "valid", "validation", "crossval", "dev", "eval"), VAL),
     **dict.fromkeys(("test", "testing"), TEST),
 }
 
@@ -33,7 +33,7 @@ def divide(data: DomainDataset, splits: Iterable[int] | None, request: Request, 
     present = data.present_domains()
     train_domains, test_domains = choose_domains(present, request.test_domains or [], request.train_domains)
     if request.test_domains is None and request.train_domains is not None:
-        test_domains = [name for name in present if name not in train_domains]
+        test_domains = sorted(set(present) - set(train_domains))
     sources: Tensor = data.in_domains(train_domains)
     test = data.in_domains(test_domains) if test_domains else codes == TEST
     train, val = sources & (codes == TRAIN), sources & (codes == VAL)
@@ -51,12 +51,15 @@ def divide(data: DomainDataset, splits: Iterable[int] | None, request: Request, 
 
 
 def _gaps(data: DomainDataset, most: int = 8) -> list[str]:
-    seen = torch.zeros(len(data.domain_names), len(data.classes), dtype=torch.bool)
-    seen[data.domains, data.labels] = True
-    lacking = (seen.any(1) & ~seen.all(1)).nonzero()[:, 0].tolist()
+    if data.objective != "classification":
+        return []
+    pairs = (data.domains * len(data.classes) + data.labels).unique()
+    counts = (pairs // len(data.classes)).bincount()
+    lacking = ((counts > 0) & (counts < len(data.classes))).nonzero()[:, 0].tolist()
     notes = []
     for domain in lacking[:most]:
-        gaps = [str(data.classes[label]) for label in (~seen[domain]).nonzero()[:, 0].tolist()]
+        absent = data.labels[data.domains == domain].bincount(minlength=len(data.classes)) == 0
+        gaps = [str(data.classes[label]) for label in absent.nonzero()[:, 0].tolist()]
         more = f" and {len(gaps) - most} more" * (len(gaps) > most)
         notes.append(f"{data.domain_names[domain]} has no samples of {', '.join(gaps[:most])}{more}")
     return notes + [f"{len(lacking) - most} more domains lack some class"] * (len(lacking) > most)

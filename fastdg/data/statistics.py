@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fastdg._numeric import hellinger
 from fastdg.data.dataset import DomainDataset
-from fastdg.data.loading import Loader, Pick
+from fastdg.data.loading import Loader, Pick, input_shape
 
-MAX_SAMPLES = 4096
+MAX_SAMPLES, MAX_VALUES = 4096, 1 << 25
 SKEWED = 0.6  # Of counts, and of features that follow a ReLU, more values than this are below their column's mean.
 OTHER_UNITS = 30  # Columns whose spreads differ by more than this factor are taken to be in different units.
 
@@ -52,5 +52,7 @@ def _deviations(x: Tensor) -> Tensor:
 
 
 def _sample(data: DomainDataset) -> Iterator[Tensor]:
-    sample = torch.randperm(len(data), generator=torch.Generator().manual_seed(0))[:MAX_SAMPLES]
+    shape = input_shape(data)
+    most = min(MAX_SAMPLES, max(64, MAX_VALUES // shape[0])) if len(shape) == 1 else MAX_SAMPLES
+    sample = torch.randperm(len(data), generator=torch.Generator().manual_seed(0))[:most]
     return Loader().load(data, [Pick(batch) for batch in sample.split(64)])

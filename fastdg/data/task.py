@@ -1,7 +1,8 @@
 """What every reader is asked, and what it returns."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,12 @@ class Request:
     data_dir: Path | None = None
     image_size: int | None = None
     class_map: Mapping[str, str] = field(default_factory=dict)
-    columns: Mapping[str, str] = field(default_factory=dict)
+    columns: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
+    feature_columns: Sequence[str] = ()
+    ignore_columns: Sequence[str] = ()
+    objective: str | None = None
+    folder_levels: Sequence[str] = ()
+    skip_bad: bool = False  # molecules
     digits: int | None = None
     augment: bool = True
     full_decode: bool = False
@@ -37,6 +43,21 @@ class Task:
     notes: list[str] = field(default_factory=list)  # what the user should know was joined, missing or left out
     skipped: dict[str, list[str]] = field(default_factory=dict)  # by reason, the files or lines
     defaults: dict[str, Any] = field(default_factory=dict)  # that suit this data: of `fit`, and by method's name
+    layout: str | None = None  # of folders, how they were read
+    columns: dict[str, str] = field(default_factory=dict)  # of a table, how each was understood
+    fit: "Callable[[Task], Task] | None" = field(default=None, repr=False)  # where inputs depend on the training part
+
+    def divided_anew(self, **parts: Any) -> "Task":
+        """With other subsets of its samples as its parts. What was fitted to the training part is fitted again."""
+        task = replace(self, **parts)
+        return task if task.fit is None else task.fit(task)
+
+    def with_inputs(self, x: Any, **changes: Any) -> "Task":
+        parts: dict[str, Any] = {name: copy.copy(getattr(self, name)) for name in ("train", "val", "test")}
+        for part in parts.values():
+            if part is not None:
+                part.x = x
+        return replace(self, **parts, **changes)
 
     def parts(self) -> dict[str, DomainDataset]:
         return {name: part for name, part in (("train", self.train), ("val", self.val), ("test", self.test)) if part}
@@ -50,6 +71,11 @@ def array_steps(white: float | None = None, layout: str = "as_stored") -> dict[s
 def text_steps() -> dict[str, Any]:
     """A batch of such a task is a list of strings, until a backbone's tokeniser becomes its `collate`."""
     return {"kind": "text", "white": None}
+
+
+def collated_steps() -> dict[str, Any]:
+    """Such as graphs. A batch reaches the backbone as the data set's `collate` made it."""
+    return {"kind": "collated", "white": None}
 
 
 def image_steps(images: ImageFiles) -> dict[str, Any]:

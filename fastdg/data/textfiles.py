@@ -9,16 +9,19 @@ from fastdg.data.task import Request
 MOST_BYTES = 1 << 30
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, notes: list[str]) -> str:
+    """With \\n for every line break. A byte-order mark decides the encoding; else it is UTF-8 or Windows's Western one."""
+    from bs4 import UnicodeDammit
+
     if (size := path.stat().st_size) > MOST_BYTES:
         raise ValueError(f"{path} has {size:,} bytes, and the limit is {MOST_BYTES:,}")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
-    if "\0" in text:
-        raise ValueError(f"{path} is not UTF-8 text (it has zero bytes); save it as UTF-8")
-    return text
+    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
+    text = decoded.unicode_markup or ""
+    if "\0" in text or decoded.contains_replacement_characters:
+        raise ValueError(f"{path} is not text in a known encoding; save it as UTF-8")
+    if decoded.original_encoding not in ("utf-8", None):
+        notes.append(f"{path.name} is not UTF-8, and is read as {decoded.original_encoding}")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def portable(path: str) -> str:

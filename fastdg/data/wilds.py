@@ -1,20 +1,42 @@
-"""The image classification sets of the `wilds` package (Koh and others, arXiv 2012.07421)."""
+"""The data sets of the `wilds` package (Koh and others, arXiv 2012.07421), with their official splits and scores."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
+from torch.utils.data import Dataset
 
 from fastdg.data.dataset import DomainDataset
 from fastdg.data.folders import files_under
 from fastdg.data.images import DAMAGE, ImageFiles, upright_rgb
 from fastdg.data.listing import IMAGE_SIZE
 from fastdg.data.splits import TEST, TRAIN, VAL, divide
-from fastdg.data.task import Request, Task, image_steps
+from fastdg.data.task import Request, Task, array_steps, collated_steps, image_steps, text_steps
+from fastdg.data.wilds_repairs import open_dataset, without_torch_scatter
+from fastdg.objectives import NO_LABEL
 
-DOMAIN_FIELDS = {"camelyon17": "hospital", "iwildcam": "location", "fmow": "year", "rxrx1": "experiment"}
+
+class About(NamedTuple):
+    domain: str  # its field in the metadata
+    inputs: str = "image files"
+    objective: str = "classification"
+
+
+SETS = {
+    "camelyon17": About("hospital"),
+    "iwildcam": About("location"),
+    "fmow": About("year"),
+    "rxrx1": About("experiment"),
+    "amazon": About("user", "text"),
+    "civilcomments": About("black", "text"),  # the identity that the paper's baselines group by
+    "poverty": About("country", "bands", "regression"),
+    "ogb-molpcba": About("scaffold", "graphs", "multilabel"),
+    "py150": About("repo", "tokens", "tokens"),
+}
 OFFICIAL = {"train": TRAIN, "val": VAL, "test": TEST}
 
 
@@ -38,30 +60,78 @@ class WildsImages(ImageFiles):
             raise ValueError(f"cannot read image {index} of {self.dataset.dataset_name}: {error}") from error
 
 
-def read_wilds(name: str, request: Request) -> Task:
-    if name not in DOMAIN_FIELDS:
-        raise ValueError(f"unknown WILDS set {name!r}; there are {', '.join(DOMAIN_FIELDS)}")
-    try:
-        import wilds
-    except ImportError as error:
-        raise ImportError(f"wilds:{name} needs the wilds package (pip install wilds): {error}") from error
-    root = request.data_dir or Path("data")
-    try:
-        dataset = wilds.get_dataset(name, root_dir=str(root), download=False)
-    except FileNotFoundError as error:
-        raise FileNotFoundError(
-            f"{name} is not whole under {root}; give the folder that holds it with --data-dir, or fetch it with "
-            f"wilds.get_dataset({name!r}, root_dir={str(root)!r}, download=True)"
-        ) from error
+@dataclass
+class WildsInputs(Dataset[Any]):
+    dataset: Any
 
-    domains = dataset.metadata_array[:, dataset.metadata_fields.index(DOMAIN_FIELDS[name])].numpy()
-    if spelled := (dataset.metadata_map or {}).get(DOMAIN_FIELDS[name]):
-        domains = np.asarray(spelled)[domains]
-    images = WildsImages(dataset, request)
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        item = self.dataset.get_input(index)
+        return "" if isinstance(item, float) else item  # pandas reads an empty comment as NaN.
+
+
+@dataclass
+class WildsScores:
+    """The package's own `eval`."""
+
+    dataset: Any
+    objective: str
+    name: str = "wilds"
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        return outputs.argmax(-1) if self.objective in ("classification", "tokens") else outputs.float()
+
+    def scores(self, answers: Tensor, positions: Tensor) -> dict[str, Any]:
+        try:
+            with without_torch_scatter():
+                found = self.dataset.eval(
+                    answers, self.dataset.y_array[positions], self.dataset.metadata_array[positions]
+                )
+        except (RuntimeError, ValueError, TypeError) as error:  # as for a part in which no label has both values
+            return {"error": str(error)}
+        return {name: float(value) for name, value in found[0].items()}
+
+
+def wilds_inputs(source: str) -> str:
+    inputs = SETS[_name(source)].inputs
+    return inputs if inputs in ("image files", "text") else "other"
+
+
+def _name(source: str) -> str:
+    if (name := source.removeprefix("wilds:").lower()) not in SETS:
+        raise ValueError(f"unknown WILDS set {name!r}; there are {', '.join(SETS)}")
+    return name
+
+
+def read_wilds(source: str, request: Request) -> Task:
+    about, dataset = SETS[_name(source)], open_dataset(_name(source), request.data_dir or Path("data"))
+    domains = dataset.metadata_array[:, dataset.metadata_fields.index(about.domain)].long().numpy()
+    if (spelled := (dataset.metadata_map or {}).get(about.domain)) is not None:
+        domains = np.asarray(list(spelled))[domains]
+    labels = dataset.y_array.nan_to_num(NO_LABEL).long() if about.objective == "tokens" else dataset.y_array
+    x, collate, steps = _inputs(dataset, about.inputs, request)
+    data = DomainDataset(x, labels, domains, objective=about.objective, collate=collate)
+    data.benchmark = WildsScores(dataset, about.objective)
+    if about.objective == "tokens":
+        data.classes = list(range(dataset.n_classes))
     splits = np.full(len(dataset), -1)
     for split, code in OFFICIAL.items():
-        splits[dataset.split_array == dataset.split_dict[split]] = code
+        splits[np.asarray(dataset.split_array) == dataset.split_dict[split]] = code
     used = splits >= 0
     notes = [f"{(~used).sum()} samples of splits other than train, val and test are not used"] * (not used.all())
-    data = DomainDataset(images, dataset.y_array, domains).subset(torch.from_numpy(used))
-    return divide(data, splits[used].tolist(), request, preprocessing=image_steps(images), notes=notes)
+    return divide(data.subset(torch.from_numpy(used)), splits[used].tolist(), request, preprocessing=steps, notes=notes)
+
+
+def _inputs(dataset: Any, kind: str, request: Request) -> tuple[Any, Any, dict[str, Any]]:
+    """`x`, its `collate`, and its preprocessing."""
+    if kind == "image files":
+        return (images := WildsImages(dataset, request)), None, image_steps(images)
+    if request.image_size is not None:
+        raise ValueError(f"--image-size does not apply to {dataset.dataset_name}")
+    if kind == "text":
+        return WildsInputs(dataset), list, text_steps()
+    if kind == "bands":
+        return WildsInputs(dataset), None, array_steps()
+    return WildsInputs(dataset), dataset.collate if kind == "graphs" else torch.stack, collated_steps()

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, Dataset, Sampler, StackDataset, default_collate
 
 from fastdg._random import seeded
+from fastdg.data.rows import LazyRows
 
 Inputs = Any  # a tensor [n, ...], a dictionary of them, or whatever a data set's `collate` gives
 
@@ -51,6 +52,8 @@ class Reader(Dataset[Inputs]):
         self.x, self.collate = x, collate
 
     def __getitem__(self, job: Job) -> Inputs:
+        if isinstance(self.x, LazyRows) and not self.collate:
+            return as_tensor(self.x[job.rows])
         arrays = None if self.collate else arrays_of(self.x)
         if arrays is not None:  # A memory map reads only the rows that are asked for.
             return tree_map(lambda array: as_tensor(array[job.rows]), arrays)

@@ -73,7 +73,12 @@ def embedded(experiment: Experiment, task: Task, runtime: Runtime | None = None)
             features = np.zeros((len(x), rows.shape[1]), np.float32)  # Rows that no part has stay untouched.
             features[wanted.positions.numpy()] = rows
             parts |= {name: _with_features(part, features) for name, part in sharing.items()}
-    contents: dict[str, Any] = parts | {"notes": notes, "skipped": task.skipped, "preprocessing": array_steps()}
+    contents: dict[str, Any] = parts | {
+        "notes": notes,
+        "skipped": task.skipped,
+        "layout": task.layout,
+        "preprocessing": array_steps(),
+    }
     return Embedded(
         **contents, asked=backbone_settings(model), raw=task, backbone=blueprint, weights=network.state_dict()
     )

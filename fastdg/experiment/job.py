@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastdg.data.inspection import cache_notes
+from fastdg.data.inspection import cache_notes, what_is_unlearnable
 from fastdg.data.task import Task
 from fastdg.experiment import recipes, tensorboard
 from fastdg.experiment.config import as_yaml
@@ -98,7 +98,9 @@ def prepare(experiment: Experiment, task: Task | None = None, callbacks: Iterabl
     experiment = recipes.before_reading(experiment)
     if task is None:
         task = read(experiment.data, runtime.ranks)
-    task = embedded(experiment, task, runtime)
+    if why := what_is_unlearnable(task):
+        raise ValueError(why)
+    task, was_chosen = embedded(experiment, task, runtime), bool(experiment.method.name)
     on_the_cache = cache_notes(task)
     precision = str(runtime.precision).removeprefix("torch.")
     experiment = recipes.resolve(experiment, task).updated(training={"precision": precision})
@@ -126,6 +128,10 @@ def prepare(experiment: Experiment, task: Task | None = None, callbacks: Iterabl
         described_defaults=_compared(defaults) | {"stored_size": None},
     )
     notes = task.notes + on_the_cache + skipped_notes(task.skipped) + recipes.model_notes(experiment.model)
+    if task.layout:
+        notes.insert(0, f"the folders are read as {task.layout}")
+    if not was_chosen and experiment.method.name == "erm":
+        notes.append("MatchDG needs two domains, and classes or a target to match within, so the method is erm")
     if not len(task.test):
         notes.append("there is no test set; --test-domains holds some domains out for one")
     return Job(experiment, task, blueprint, run, notes)

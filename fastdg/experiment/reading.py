@@ -6,8 +6,8 @@ from pathlib import Path
 from fastdg.data.cache import Cache
 from fastdg.data.dataset import choose_domains
 from fastdg.data.inspection import bad_inputs, without
-from fastdg.data.readers import read_task
-from fastdg.data.tables import COLUMNS
+from fastdg.data.readers import kind_of_inputs, read_task
+from fastdg.data.tables import ROLES
 from fastdg.data.task import Request, Task
 from fastdg.experiment.section import Section
 from fastdg.train.ranks import Ranks
@@ -22,6 +22,10 @@ def read(data: Section, ranks: Ranks | None = None, with_test: bool = True) -> T
         shares = ranks.gather(bad_inputs(task, data.skip_bad_images, ranks.rank, ranks.world))
         task = without(task, {position: why for share in shares for position, why in share.items()})
     return _with_validation_domains(task, data.val_domains) if data.val_domains else task
+
+
+def inputs_kind(data: Section) -> str:
+    return kind_of_inputs(data.source, request_for(data))
 
 
 def cache_for(data: Section) -> Cache | None:
@@ -43,7 +47,12 @@ def request_for(data: Section) -> Request:
         data_dir=data.data_dir and Path(data.data_dir).expanduser(),
         image_size=data.image_size,
         class_map=dict(pair.split("=", 1) for pair in data.class_map or ()),
-        columns={role: name for role in COLUMNS if (name := getattr(data, f"{role}_column"))},
+        columns={role: name for role in ROLES if (name := getattr(data, f"{role}_column"))},
+        feature_columns=data.feature_columns or (),
+        ignore_columns=data.ignore_columns or (),
+        objective=data.objective,
+        folder_levels=data.folder_levels or (),
+        skip_bad=data.skip_bad_molecules,
         digits=data.digits,
         augment=data.augment,
         full_decode=data.full_decode,
@@ -57,7 +66,7 @@ def _with_validation_domains(task: Task, names: list[str | int]) -> Task:
         raise ValueError(f"unknown validation domain {unknown[0]!r}; choose among {', '.join(map(str, present))}")
     train, val = (task.train.subset(task.train.in_domains(part)) for part in choose_domains(present, names, None))
     notes = [f"the data's own validation split ({len(task.val)} samples) is not used"] if task.val else []
-    return replace(task, train=train, val=val, notes=task.notes + notes)
+    return task.divided_anew(train=train, val=val, notes=task.notes + notes)
 
 
 def skipped_notes(skipped: dict[str, list[str]]) -> list[str]:

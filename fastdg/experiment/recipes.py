@@ -6,28 +6,34 @@ from typing import Any
 
 from fastdg.data.dataset import NameOrIndex
 from fastdg.data.loading import input_shape
-from fastdg.data.readers import holds_image_files
 from fastdg.data.statistics import channel_statistics, vector_statistics
 from fastdg.data.task import Task
 from fastdg.experiment.experiment import Experiment
 from fastdg.experiment.method_choice import DEFAULT_METHOD, setting_key
-from fastdg.experiment.schema import FILES_BACKBONE, HDUVAParts, Training
+from fastdg.experiment.reading import inputs_kind
+from fastdg.experiment.schema import FILES_BACKBONE, TEXT_BACKBONE, HDUVAParts, Training
 from fastdg.experiment.section import Section, options_of
-from fastdg.models.backbones import about, has_weights
+from fastdg.methods import MixupMethod
+from fastdg.models.backbones import about, has_weights, is_file
 from fastdg.models.blueprint import Blueprint
 from fastdg.models.huggingface import describe, is_hugging_face
 from fastdg.models.small import BUILT_IN, WIDE
 from fastdg.objectives import OBJECTIVES
 
-FINE_TUNING = {"lr": 1e-4, "head_lr": 3e-3}
+FINE_TUNING_RATE, NEW_HEAD_RATE = 1e-4, 3e-3
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
 def before_reading(experiment: Experiment) -> Experiment:
-    """The reader of image files must be told a size, which is the backbone's."""
-    if not holds_image_files(experiment.data.source):
+    """Text needs a backbone before it has features, and the reader of image files must be told the backbone's size."""
+    kind, model = inputs_kind(experiment.data), experiment.model
+    if kind == "text" and not model.backbone:
+        return experiment.updated(
+            model={"backbone": TEXT_BACKBONE, "freeze_backbone": model.get("freeze_backbone", True)}
+        )
+    if kind != "image files" or (model.backbone and experiment.data.image_size):
         return experiment
-    backbone = experiment.model.backbone or FILES_BACKBONE
+    backbone = model.backbone or FILES_BACKBONE
     size = experiment.data.image_size or about(backbone).size
     return experiment.updated(data={"image_size": size}, model={"backbone": backbone})
 
@@ -35,17 +41,25 @@ def before_reading(experiment: Experiment) -> Experiment:
 def resolve(experiment: Experiment, task: Task) -> Experiment:
     """With every setting given. None stays where it means a rule, such as the method's own batch size."""
     model = _model(experiment.model, task)
-    name, kind = experiment.method.name or DEFAULT_METHOD, experiment.method.kind
-    usual = task.defaults.get(name, {})
-    if _trained_network(model) == "linear" and "contrastive_epochs" in options_of(kind):  # It has no features to learn.
-        usual = usual | {"contrastive_epochs": 0}
+    if not experiment.method.name and not experiment.method.settings and nothing_to_match(task):
+        experiment = experiment.updated(method="erm")
+    name, options = experiment.method.name or DEFAULT_METHOD, options_of(experiment.method.kind)
+    usual = dict(task.defaults.get(name, {}))
+    if _trained_network(model) == "linear" and "contrastive_epochs" in options:  # It has no features to learn.
+        usual["contrastive_epochs"] = 0
+    if has_no_shape(task) and issubclass(experiment.method.kind, MixupMethod):  # Tokens and graphs cannot be mixed.
+        usual["layer"] = "featurizer"
     method = experiment.method.settings.complete() | usual | dict(experiment.method.settings)
     return experiment.updated(
         data=_data(experiment.data, task),
         model=model,
-        method={"name": name, **{setting_key(key): method[key] for key in options_of(kind)}},
+        method={"name": name, **{setting_key(key): method[key] for key in options}},
         training=_training(experiment.training, model, task),
     )
+
+
+def nothing_to_match(task: Task) -> bool:
+    return len(task.train.domains.unique()) < 2 or task.train.strata is None
 
 
 def _data(data: Section, task: Task) -> dict[str, Any]:
@@ -58,10 +72,12 @@ def _data(data: Section, task: Task) -> dict[str, Any]:
 
 def _model(model: Section, task: Task) -> dict[str, Any]:
     values, small = model.complete(), "cnn" if len(input_shape(task.train)) == 3 else "mlp"
-    if takes_text(task) and not model.backbone:
-        raise ValueError("the data is text; choose an encoder for it, with --backbone hf:NAME")
+    if task.preprocessing["kind"] == "collated" and not is_file(model.backbone or ""):
+        raise ValueError(
+            "this data needs a network of your own; give --backbone FILE.py, such as those in examples/nets"
+        )
     if model.kind != "hduva" and len(input_shape(task.train)) == 1:
-        small = "adapter"
+        small = "tabular" if 0 < len(task.preprocessing.get("columns", ())) < WIDE else "adapter"
     for key in ("backbone", "topic_backbone", "domain_backbone") if model.kind == "hduva" else ("backbone",):
         values[key] = values[key] or small
     if values["pretrained"] is None and has_weights(values["backbone"]):
@@ -74,7 +90,12 @@ def _training(training: Section, model: dict[str, Any], task: Task) -> dict[str,
     pretrained = False if model["backbone"] in BUILT_IN or model["freeze_backbone"] else model["pretrained"]
     # Of a file that does not say, the lower rate is the safe one: it only slows new weights, and the higher ruins old.
     if pretrained is not False and "lr" not in training:
-        usual |= FINE_TUNING
+        direct = (
+            pretrained and model["kind"] == "erm" and task.train.objective != "tokens" and "head_lr" not in training
+        )
+        usual |= {"lr": FINE_TUNING_RATE} | (
+            {"fit_head": True} if direct and training.get("fit_head", True) else {"head_lr": NEW_HEAD_RATE}
+        )
     if model["kind"] != "hduva":
         usual = _for_vectors(_trained_network(model), task) | usual
     values = training.complete() | {"freeze_batch_norm": bool(pretrained)} | usual | dict(training)
@@ -89,9 +110,9 @@ def _for_vectors(backbone: str, task: Task) -> dict[str, Any]:
     """Both start as the best linear model that can be found directly. A linear one then hardly moves."""
     if backbone == "linear":
         return {"fit_head": True, "epochs": 1, "lr": 1e-6}
-    if backbone != "adapter":
+    if backbone not in ("adapter", "tabular"):
         return {}
-    if math.prod(input_shape(task.train)) < WIDE:
+    if backbone == "tabular" or math.prod(input_shape(task.train)) < WIDE:
         return {"fit_head": True, "average_weights": True, "lr": 3e-3}
     # The direct fit to wide inputs is hard to better, and steps on the head would only undo its shrinkage.
     return {"fit_head": True, "average_weights": True, "lr": 3e-4, "head_lr": 1e-6, "epochs": 5}
@@ -115,16 +136,20 @@ def takes_text(task: Task) -> bool:
     return bool(task.preprocessing["kind"] == "text")
 
 
+def has_no_shape(task: Task) -> bool:
+    return task.preprocessing["kind"] in ("text", "collated")
+
+
 def _blueprint(model: Section, task: Task, hduva: dict[str, Any] | None) -> Blueprint:
-    if text := takes_text(task):
+    if has_no_shape(task):
         if model.mean or model.std:
-            raise ValueError("--mean and --std do not apply to text")
+            raise ValueError("--mean and --std do not apply to text or graphs")
         shape, steps = [], task.preprocessing
     else:
         shape = input_shape(task.train)
         steps = task.preprocessing | _normalisation(model, task, shape[0])
     names = [model.backbone, *(name for key, name in (hduva or {}).items() if key.endswith("_backbone"))]
-    files = {name: describe(name, text) for name in names if is_hugging_face(name)}
+    files = {name: describe(name, takes_text(task)) for name in names if is_hugging_face(name)}
     return Blueprint(task.train.classes, shape, model.backbone, steps, hduva, task.train.objective, files or None)
 
 
@@ -139,7 +164,9 @@ def _normalisation(model: Section, task: Task, channels: int) -> dict[str, Any]:
             [(white or 1) * value for value in (part if len(part) == channels else [fmean(part)] * channels)]
             for part in usual
         )
-    elif model.backbone in ("linear", "adapter") and len(input_shape(task.train)) == 1:
+    elif task.preprocessing["kind"] == "table":  # Its reader has done it.
+        mean, std = [0.0] * channels, [1.0] * channels
+    elif model.backbone in ("linear", "adapter", "tabular") and len(input_shape(task.train)) == 1:
         if not (model.mean or model.std):
             return vector_steps(model.backbone, task)
         mean, std = vector_statistics(task.train, roots=False).values()

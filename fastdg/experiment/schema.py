@@ -13,7 +13,7 @@ from fastdg.train.settings import Settings
 SOURCES = (
     f"an image folder, list files, a table, an .npz, a folder of .npy, wilds:<name>, or {', '.join(BUILT_IN_DATA)}"
 )
-FILES_BACKBONE = "resnet18.a1_in1k"
+FILES_BACKBONE, TEXT_BACKBONE = "resnet18.a1_in1k", "hf:sentence-transformers/all-MiniLM-L6-v2"
 _HDUVA = {name: parameter.default for name, parameter in inspect.signature(HDUVA.__init__).parameters.items()}
 
 
@@ -28,12 +28,23 @@ class Data:
     )
     class_map: list[str] | None = setting(None, "rename or join classes")
     path_column: str | None = setting(None, "a table's header for the path")
-    label_column: str | None = setting(None, "a table's header for the label")
+    label_column: list[str] | str | None = setting(None, "a table's header for the label, or for each of several")
     domain_column: str | None = setting(None, "a table's header for the domain")
     object_column: str | None = setting(None, "a table's header for the object")
     split_column: str | None = setting(None, "a table's header for the split")
+    text_column: str | None = setting(None, "a table's header for text, which is then the only input")
+    smiles_column: str | None = setting(None, "the same for molecules")
+    feature_columns: list[str] | None = setting(
+        None, "a table's features (default: the columns that have no other role)"
+    )
+    ignore_columns: list[str] | None = setting(None, "columns that are no features")
+    objective: Literal["classification", "regression", "multilabel"] | None = setting(None, "(default: by the labels)")
+    folder_levels: list[Literal["domain", "class", "split", "skip"]] | None = setting(
+        None, "what each level of an image folder is, from the top (default: by the names)"
+    )
     digits: int | None = setting(None, "images for each angle of the rotated sets", at_least=1)
     skip_bad_images: bool = setting(False, "leave out, and count, images that cannot be decoded")
+    skip_bad_molecules: bool = setting(False, "leave out, and count, SMILES that do not parse")
     image_size: int | None = setting(None, "side that images are resized to (default: the backbone's own)", at_least=1)
     augment: bool = setting(True, "crop, flip and recolour image files in training")
     full_decode: bool = setting(False, "decode all of each image and resize it once, as fastdg 0.1.0 did")
@@ -67,7 +78,7 @@ class _Classifier:
     backbone: str | None = setting(
         None,
         f"{', '.join(BUILT_IN_BACKBONES)}, a timm or torchvision name, hf:NAME, or a Python file "
-        f"(default: by the data; {FILES_BACKBONE} for image files)",
+        f"(default: by the data; {FILES_BACKBONE} for image files; frozen {TEXT_BACKBONE} for text)",
     )
     pretrained: bool | None = setting(
         None, "start from pretrained weights (default: where the backbone has any); of a file, says what it builds"

@@ -3,6 +3,7 @@
 from typing import Any
 
 from fastdg.methods.andmask import ANDMask
+from fastdg.methods.c_mixup import CMixup
 from fastdg.methods.coral import CORAL
 from fastdg.methods.dann import DANN
 from fastdg.methods.erm import ERM
@@ -28,6 +29,7 @@ METHODS: dict[str, type[Method]] = {
         VREx,
         ANDMask,
         Fish,
+        CMixup,
     )
 }
 

@@ -65,10 +65,10 @@ def build_backbone(
         if len(shape) not in (0, 3):
             raise ValueError(f"the backbone {name!r} takes images or text, but each input has shape {list(shape)}")
         return build_encoder(name, files or describe(name, text=not shape), text=not shape, pretrained=pretrained)
-    if not shape:
-        raise ValueError(f"the backbone {name!r} cannot take text; use a Hugging Face text encoder, as hf:NAME")
     if is_file(name):
         return _from_file(name, classes, pretrained)
+    if not shape:
+        raise ValueError(f"the backbone {name!r} cannot take text; use a Hugging Face text encoder, as hf:NAME")
     library = None if name in BUILT_IN else _library(name)
     if name not in FOR_VECTORS and len(shape) != 3:
         raise ValueError(f"the backbone {name!r} takes images, but each input has shape {list(shape)}; use mlp")

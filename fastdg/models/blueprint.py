@@ -46,7 +46,7 @@ class Blueprint:
     """All that a model is, apart from its weights. For a user's own modules only the first two fields are known."""
 
     classes: list[int | str]
-    input_shape: list[int]  # empty for text
+    input_shape: list[int]  # empty for text, and for whatever else a `collate` makes
     backbone: str | None = None
     preprocessing: dict[str, Any] | None = None  # the reader's steps, and the `mean` and `std` that follow them
     hduva: dict[str, Any] | None = None  # its settings, `topic_backbone` and `domain_backbone`; None for a linear head
@@ -67,7 +67,8 @@ class Blueprint:
         example = torch.zeros(1, *self.input_shape)
         featurizer, width = self._featurizer(self.backbone, example, pretrained)
         if self.hduva is None:
-            model = Classifier(featurizer, nn.Linear(width, len(self.classes)))
+            own_head = None if self.input_shape else getattr(featurizer[0], "head", None)  # as a language model has
+            model = Classifier(featurizer, own_head or nn.Linear(width, len(self.classes)))
         else:
             settings = dict(self.hduva)
             topic, domain = (
@@ -100,8 +101,12 @@ class Blueprint:
         assert self.preprocessing is not None
         files = (self.hugging_face or {}).get(name)
         backbone = build_backbone(name, self.input_shape, len(self.classes), pretrained, files)
-        if isinstance(backbone, TextEncoder):
-            return nn.Sequential(OrderedDict(backbone=backbone)), backbone.width
+        if not self.input_shape:  # There is no example to find its width with.
+            if self.preprocessing["kind"] == "text" and not isinstance(backbone, TextEncoder):
+                raise ValueError(f"the backbone {name!r} cannot take text; use a Hugging Face text encoder, as hf:NAME")
+            if not isinstance(width := getattr(backbone, "width", None), int):
+                raise ValueError(f"the network in {name} must say how many features it gives, in an attribute `width`")
+            return nn.Sequential(OrderedDict(backbone=backbone)), width
         steps = self.preprocessing
         normalize = Normalize(steps["mean"], steps["std"], len(self.input_shape), steps.get("hellinger", False))
         featurizer = nn.Sequential(OrderedDict(normalize=normalize, backbone=backbone, flatten=nn.Flatten()))

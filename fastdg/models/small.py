@@ -3,6 +3,7 @@ needs a new name."""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -26,10 +27,10 @@ class Adapter(nn.Module):
     In training it drops some of a wide input's columns, so that no few of them decide.
     """
 
-    def __init__(self, shape: Sequence[int]) -> None:
+    def __init__(self, shape: Sequence[int], thin: bool = True) -> None:
         super().__init__()
         width = math.prod(shape)
-        self.thinning = nn.Dropout(0.2) if width >= WIDE else nn.Identity()
+        self.thinning = nn.Dropout(0.2) if thin and width >= WIDE else nn.Identity()
         self.inner, self.dropout, self.outer = nn.Linear(width, 256), nn.Dropout(0.5), nn.Linear(256, width)
         nn.init.zeros_(self.outer.weight)
         nn.init.zeros_(self.outer.bias)
@@ -87,10 +88,11 @@ def _area_after_two_blocks(shape: Sequence[int]) -> int:
     return math.prod(((side - 4) // 2 - 4) // 2 for side in shape[1:])
 
 
-FOR_VECTORS = ("linear", "adapter", "mlp")  # The others take only images.
+FOR_VECTORS = ("linear", "adapter", "tabular", "mlp")  # The others take only images.
 BUILT_IN: dict[str, Callable[[Sequence[int]], nn.Module]] = {
     "linear": linear,
     "adapter": Adapter,
+    "tabular": partial(Adapter, thin=False),  # No column of a table can be spared.
     "mlp": mlp,
     "cnn": cnn,
     "conv_bn_pool_2": conv_bn_pool_2,

@@ -19,6 +19,7 @@ from fastdg.train.runtime import Runtime
 
 BATCH_SIZE = 128
 MOST_IN_DETAIL = 10_000  # samples whose logits and features are kept
+MOST_FEATURES = 1 << 28  # of those samples together; beyond it none is kept
 MOST_SCORES = 1 << 25  # samples times classes; beyond it they are not all kept, and a metric that needs them is None
 
 
@@ -32,12 +33,17 @@ class Observed:
     sample: DomainDataset  # empty unless detail was asked for
     logits: Tensor  # of the sample
     features: Tensor  # of the sample; 0 wide if the model's forward pass does not call its featurizer
+    answers: Tensor | None = None  # as the data's benchmark takes them
 
     def scores(self, metrics: Sequence[str] | None = None) -> dict[str, Any]:
         """Each metric pooled, in its worst domain and in each domain."""
         data, objective = self.data, OBJECTIVES[self.data.objective]
-        metrics = metrics or objective.metrics
-        return objective.scores(self.predictions, data.labels, data.domains, data.domain_names, metrics)
+        scores = objective.scores(
+            self.predictions, data.labels, data.domains, data.domain_names, metrics or objective.metrics
+        )
+        if metrics is None and data.benchmark is not None and self.answers is not None:
+            scores[data.benchmark.name] = data.benchmark.scores(self.answers, data.positions)
+        return scores
 
     def measures(self) -> dict[str, float]:
         return measures(self.logits, self.features, self.sample) if self.data.objective == CLASSIFICATION.name else {}
@@ -60,15 +66,19 @@ def observe(model: Classifier, data: DomainDataset, runtime: Runtime, detail: bo
             logits = outputs[keep].unsqueeze(-1).flatten(1) if detail else outputs.new_empty(0, 0)
             # Features for each position of a padded batch are as wide as its longest sample.
             usable = latest and isinstance(latest[-1], Tensor) and (data.collate is None or latest[-1].dim() <= 2)
+            usable = usable and latest[-1].shape[1:].numel() * min(len(data), MOST_IN_DETAIL) <= MOST_FEATURES
+            answers = logits[:0] if data.benchmark is None else data.benchmark.answers(outputs)
             features = latest[-1][keep].unsqueeze(-1).flatten(1) if usable else logits[:, :0]
             losses = (
                 objective.losses(outputs, targets) if unit is None else objective.losses(outputs / unit, targets / unit)
             )
-            parts.append((objective.predictions(outputs, targets, scores), losses, logits.float(), features.float()))
+            parts.append(
+                (objective.predictions(outputs, targets, scores), losses, logits.float(), features.float(), answers)
+            )
             latest.clear()
     joined = (runtime.ranks.joined(torch.cat(column)).cpu() for column in zip(*parts, strict=True))
-    predictions, losses, logits, features = joined
-    return Observed(data, predictions, float(losses.double().mean()), data.subset(chosen), logits, features)
+    predictions, losses, logits, features, answers = joined
+    return Observed(data, predictions, float(losses.double().mean()), data.subset(chosen), logits, features, answers)
 
 
 def infer(module: nn.Module, data: DomainDataset, runtime: Runtime) -> Iterator[Tensor]:

@@ -8,10 +8,10 @@ from fastdg.data import DomainDataset
 from fastdg.models import Classifier
 from fastdg.models.linear import fit_head
 from fastdg.objectives import OBJECTIVES
-from fastdg.train.evaluation import infer
+from fastdg.train.evaluation import first_output, infer
 from fastdg.train.runtime import Runtime
 
-MOST_SAMPLES = 20_000
+MOST_SAMPLES, MOST_VALUES = 20_000, 1 << 27
 
 
 def check_head(model: Classifier, data: DomainDataset) -> None:
@@ -20,7 +20,8 @@ def check_head(model: Classifier, data: DomainDataset) -> None:
 
 
 def start_head(model: Classifier, data: DomainDataset, runtime: Runtime) -> None:
-    sample = data.subset(torch.randperm(len(data), generator=generator_for("head"))[:MOST_SAMPLES])
+    most = min(MOST_SAMPLES, MOST_VALUES // first_output(model.featurizer, data, runtime).numel())
+    sample = data.subset(torch.randperm(len(data), generator=generator_for("head"))[:most])
     features = runtime.ranks.joined(torch.cat(list(infer(model.featurizer, sample, runtime)))).cpu().float()
     if not features.isfinite().all():
         raise FloatingPointError("the features hold NaN or infinity before any training; look for NaN in the inputs")

@@ -29,7 +29,8 @@ def folds_of(task: Task, rule: str) -> list[tuple[Task, DomainDataset | None]]:
     for names in domain_groups(task.train):
         held = task.train.in_domains(names)
         val = task.val and task.val.subset(~task.val.in_domains(names))
-        folds.append((replace(blind, train=task.train.subset(~held), val=val or None), task.train.subset(held)))
+        part = blind.divided_anew(train=task.train.subset(~held), val=val or None)
+        folds.append((part, task.train.subset(held).with_inputs_of(part.train)))
     return folds
 
 

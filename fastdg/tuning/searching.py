@@ -5,16 +5,15 @@ import os
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from fastdg._settings import check_number
-from fastdg.data.readers import holds_image_files
 from fastdg.experiment import Experiment
-from fastdg.experiment.recipes import before_reading, takes_text
+from fastdg.experiment.reading import inputs_kind
+from fastdg.experiment.recipes import before_reading
 from fastdg.methods import METHODS
 from fastdg.train.rundir import RunDirectory
 from fastdg.tuning import rules
@@ -25,11 +24,10 @@ from fastdg.tuning.rules import COMPLETE, HELD_OUT, IN_DOMAIN, ORACLE, Trial
 from fastdg.tuning.schedule import carry_out
 from fastdg.tuning.spaces import LINEAR, Methods, essence, linear_baseline, variants_of
 from fastdg.tuning.study import Study, Tell, metric_of, published, rule_for
-from fastdg.tuning.tasks import Tasks
 from fastdg.tuning.work import OUT_OF_TIME, SUPERSEDED, Survey, Train, is_small
 
 SUMMARY, BEST = "search.json", "best"
-IMAGE_BACKBONE, TEXT_BACKBONE = "hf:facebook/dinov2-small", "hf:sentence-transformers/all-MiniLM-L6-v2"
+IMAGE_BACKBONE = "hf:facebook/dinov2-small"
 USUAL_METHODS = [name for name in ("erm", "matchdg", "coral", "groupdro", "mixup", "vrex", "dann") if name in METHODS]
 TRIALS, MINUTES = 24, 3.0  # where no budget is given, whichever ends first
 MOST_JOBS = 8  # where `jobs` is left to the machine
@@ -72,8 +70,7 @@ def search(
     with ExitStack() as stack:
         jobs = jobs if jobs is not None or slurm is not None else _jobs_for(experiment)
         executor = stack.enter_context(closing(executor_for(jobs, slurm, folder)))
-        backbone = executor.alone(_Backbone(experiment))
-        variants, erm = _with_baselines(experiment, asked, backbone)
+        variants, erm = _with_baselines(experiment, asked, _backbone(experiment))
         outline = executor.alone(Survey(variants, with_test=False))
         if not any(name in outline.resolved for name in asked):
             raise ValueError(outline.refused[next(iter(asked))])
@@ -102,9 +99,10 @@ def search(
         carry_out([study.plan()], executor, journal)
 
         # The linear model is ERM too, but it must not take the place of a network that the user chose.
-        chosen = "adapter" if variants[erm].model.freeze_backbone else "backbone"
+        frozen = before_reading(variants[erm]).model.freeze_backbone
+        chosen = "adapter" if frozen else "backbone"
         linear_may_win = erm in asked and chosen not in experiment.model and experiment.model.kind == "erm"
-        linear_may_win &= variants[erm].model.freeze_backbone == variants[LINEAR].model.freeze_backbone
+        linear_may_win &= frozen == variants[LINEAR].model.freeze_backbone
         for trial in study.trials:
             trial["may_win"] = trial["method"] in asked or (trial["method"] == LINEAR and linear_may_win)
         summary: dict[str, Any] = _summary(study, erm) | {
@@ -139,20 +137,12 @@ def _jobs_for(experiment: Experiment) -> int:
     return min(torch.get_num_threads(), MOST_JOBS) if experiment.model.backbone is None or is_small(experiment) else 1
 
 
-@dataclass(frozen=True)
-class _Backbone:
-    """The model's settings for images and text, where the user chose no backbone."""
-
-    experiment: Experiment
-
-    def __call__(self, tasks: Tasks) -> dict[str, Any]:
-        model = self.experiment.model
-        if model.backbone or model.pretrained is False:
-            return {}
-        if holds_image_files(self.experiment.data.source):
-            return {"backbone": IMAGE_BACKBONE, "freeze_backbone": model.kind == "erm"}
-        text = takes_text(tasks(self.experiment.updated(model={"freeze_backbone": False}), with_test=False))
-        return {"backbone": TEXT_BACKBONE, "freeze_backbone": True} if text else {}
+def _backbone(experiment: Experiment) -> dict[str, Any]:
+    """The model's settings for image files, where the user chose no backbone."""
+    model = experiment.model
+    if model.backbone or model.pretrained is False or inputs_kind(experiment.data) != "image files":
+        return {}
+    return {"backbone": IMAGE_BACKBONE, "freeze_backbone": model.kind == "erm"}
 
 
 def _with_baselines(

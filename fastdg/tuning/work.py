@@ -106,7 +106,7 @@ class Survey:
 def _inputs_of(task: Task) -> dict[str, Any]:
     """Features may differ in their last bits between machines, and text has no tensors, so of these only the labels."""
     parts = {"training": task.train, "validation": task.val, "test": task.test or None}
-    if not isinstance(task, Embedded) and not recipes.takes_text(task):
+    if not isinstance(task, Embedded) and not recipes.has_no_shape(task):
         return parts
     return {name: part and _without_inputs(part) for name, part in parts.items()}
 

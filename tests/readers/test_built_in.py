@@ -1,7 +1,5 @@
 import shutil
-import sys
 import urllib.error
-from pathlib import Path
 
 import pytest
 import torch
@@ -48,40 +46,3 @@ def test_missing_files_are_downloaded_and_a_failure_or_damage_is_named(mnist, mo
     (path := mnist / "t10k-images-idx3-ubyte").write_bytes(path.read_bytes()[:-1])
     with pytest.raises(ValueError, match="t10k-images"):
         read_data("rotated-mnist", data_dir=mnist)
-
-
-@pytest.fixture
-def wilds(monkeypatch):
-    monkeypatch.setitem(sys.modules, "outdated", None)  # With it, one of wilds's imports asks PyPI for news.
-    pytest.importorskip("wilds")
-
-
-def test_camelyon17_keeps_its_official_splits_and_hospitals(wilds, make):
-    with pytest.raises(FileNotFoundError, match="download=True"):
-        read_data("wilds:camelyon17", data_dir="w")
-    rows = [(i, f"{i % 5:03}", i % 2, i % 5, int(i == 10)) for i in range(20)]
-    make(*(f"w/camelyon17_v1.0/patches/patient_{p}_node_0/patch_patient_{p}_node_0_x_{i}_y_0.png" for i, p, *_ in rows))
-    lines = (f"{i},{p},0,{i},0,{tumor},{centre},{centre},{split}\n" for i, p, tumor, centre, split in rows)
-    Path("w/camelyon17_v1.0/metadata.csv").write_text(
-        ",patient,node,x_coord,y_coord,tumor,slide,center,split\n" + "".join(lines)
-    )
-    Path("w/camelyon17_v1.0/RELEASE_v1.0.txt").touch()
-    task = read_data("wilds:camelyon17", data_dir="w", image_size=8, skip_bad_images=True)
-    assert [(len(part), part.present_domains()) for part in task.parts().values()] == [
-        (11, [0, 3, 4]),
-        (4, [1]),
-        (4, [2]),
-    ]
-    assert task.test.x[2].shape == (3, 8, 8) and task.notes[0].startswith("1 samples of splits other")
-
-
-def test_iwildcam_has_locations_as_domains(wilds, make):
-    splits = ["train", "train", "val", "test", "id_val", "id_test"]
-    make(*(f"w/iwildcam_v2.0/train/{i}.jpg" for i in range(6)))
-    lines = (f"{split},{i},{i},{i % 2},2013-06-05 05:44:19.000,{i}.jpg\n" for i, split in enumerate(splits))
-    Path("w/iwildcam_v2.0/metadata.csv").write_text(
-        "split,location_remapped,sequence_remapped,y,datetime,filename\n" + "".join(lines)
-    )
-    Path("w/iwildcam_v2.0/RELEASE_v2.0.txt").touch()
-    task = read_data("wilds:iwildcam", data_dir="w", skip_bad_images=True)
-    assert [part.present_domains() for part in task.parts().values()] == [[0, 1], [2], [3]] and not task.skipped

@@ -53,6 +53,8 @@ def export(model_file: Path, format_name: str, out: Path) -> Checked:
             "pass them to fastdg.load, and its model to torch.export.export or torch.onnx.export"
         )
     model, blueprint = read_model(model_file)
+    if (blueprint.preprocessing or {}).get("kind") == "collated":
+        raise ValueError("only its data set knows this model's inputs; pass fastdg.load's model to torch.export.export")
     _keep_what_predicts(model)
     file_format.require(sum(weight.nbytes for weight in model.state_dict().values()))
     tokenise = blueprint.tokeniser()
