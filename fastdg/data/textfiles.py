@@ -10,16 +10,16 @@ MOST_BYTES = 1 << 30
 
 
 def read_text(path: Path, notes: list[str]) -> str:
-    """With \\n for every line break. A byte-order mark decides the encoding; else it is UTF-8 or Windows's Western one."""
+    """With \\n for every line break. Without a byte-order mark it is UTF-8, or else Windows's Western encoding."""
     from bs4 import UnicodeDammit
 
     if (size := path.stat().st_size) > MOST_BYTES:
         raise ValueError(f"{path} has {size:,} bytes, and the limit is {MOST_BYTES:,}")
     decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
     text = decoded.unicode_markup or ""
-    if "\0" in text or decoded.contains_replacement_characters:
+    if "\0" in text or (text and decoded.contains_replacement_characters):
         raise ValueError(f"{path} is not text in a known encoding; save it as UTF-8")
-    if decoded.original_encoding not in ("utf-8", None):
+    if text and decoded.original_encoding != "utf-8":
         notes.append(f"{path.name} is not UTF-8, and is read as {decoded.original_encoding}")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 

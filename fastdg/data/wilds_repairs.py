@@ -27,7 +27,7 @@ def open_dataset(name: str, root: Path) -> Any:
         with ExitStack() as stack:
             # fmow's times have two forms, civilcomments writes numbers into text, and rxrx1 writes into `values`.
             stack.enter_context(patch.object(pandas, "to_datetime", partial(pandas.to_datetime, format="ISO8601")))
-            stack.enter_context(pandas.option_context("future.infer_string", False))
+            stack.enter_context(patch.object(pandas, "read_csv", partial(_with_plain_text, pandas.read_csv)))
             values = pandas.Series.values
             stack.enter_context(patch.object(pandas.Series, "values", property(lambda s: values.fget(s).copy())))
             if name == "ogb-molpcba":
@@ -40,6 +40,11 @@ def open_dataset(name: str, root: Path) -> Any:
             f"{name} is not whole under {root}; give the folder that holds it with --data-dir, or fetch it with "
             f"wilds.get_dataset({name!r}, root_dir={str(root)!r}, download=True)"
         ) from error
+
+
+def _with_plain_text(read_csv: Any, *file: Any, **options: Any) -> Any:
+    frame = read_csv(*file, **options)
+    return frame.astype({name: object for name, dtype in frame.dtypes.items() if dtype.kind == "O"})
 
 
 def _repair_molpcba(root: Path, stack: ExitStack) -> None:

@@ -92,9 +92,14 @@ def _discriminants(x: Tensor, labels: Tensor, classes: int) -> Iterator[Head]:
 
 
 def _principal_axes(x: Tensor) -> tuple[Tensor, Tensor]:
-    if x.shape[1] <= WIDEST_EXACT:
-        variances, directions = torch.linalg.eigh(x.T @ x / len(x))
-        return variances.clamp(min=0), directions
+    """In float64, since float32 may fail to converge on the many equal eigenvalues of sparse inputs."""
+    if x.shape[1] <= min(len(x), WIDEST_EXACT):
+        variances, directions = torch.linalg.eigh((x.T @ x).double() / len(x))
+        return variances.clamp(min=0).float(), directions.float()
+    if len(x) <= WIDEST_EXACT:
+        squares, weights = torch.linalg.eigh((x @ x.T).double())
+        kept = squares > 1e-5 * squares[-1].clamp(min=1e-20)
+        return (squares[kept] / len(x)).float(), x.T @ (weights[:, kept] / squares[kept].sqrt()).float()
     _, sizes, directions = torch.svd_lowrank(x, min(DIRECTIONS, len(x)), niter=1)
     return sizes.square() / len(x), directions
 

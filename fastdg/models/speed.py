@@ -27,7 +27,7 @@ def set_layout(weights: Iterable[nn.Parameter], layout: torch.memory_format) -> 
 def takes_channels_last(model: nn.Module, probe: Callable[[], object]) -> bool:
     """Whether `probe`, a forward and backward pass, still runs. One that calls `view` on a feature map does not."""
     weights = plain_convolutions([model])
-    if not weights:
+    if not any(type(layer) is nn.Conv2d for layer in model.modules()):
         return False
     set_layout(weights, torch.channels_last)
     try:

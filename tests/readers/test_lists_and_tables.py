@@ -85,6 +85,7 @@ def table(text, name="set/t.csv", **options):
         pytest.param(
             lambda t: t.replace(",1,", ",1.0,").replace("train", "0.00E+00").replace("test", "TEST"), id="numbers"
         ),
+        pytest.param(lambda t: t.encode("utf-16"), id="UTF-16"),
         pytest.param(lambda t: t + t, id="pasted twice"),
     ],
 )
@@ -97,9 +98,8 @@ def test_a_table_as_spreadsheets_save_it_reads_as_the_clean_one(images, change):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (CLEAN.encode("utf-16"), "UTF-8"),
-        (CLEAN.replace("Art,", "Caf\u00e9,").encode("cp1252"), "UTF-8"),
-        (CLEAN.replace("domain", "site"), "no 'domain' column.*site.*--domain-column"),
+        (CLEAN.encode("utf-16-le"), "UTF-8"),
+        (CLEAN.replace("label", "kind"), "no 'label' column.*kind.*--label-column"),
         (CLEAN.replace("split", "label"), "two columns"),
         (CLEAN.replace(",0,", ",,", 1), "line 2 of t.csv has no label"),
         (CLEAN.replace("val", "holdout"), "line 3.*holdout"),
@@ -108,7 +108,7 @@ def test_a_table_as_spreadsheets_save_it_reads_as_the_clean_one(images, change):
         (CLEAN + "images/Art/cat/0 a.png,1,Art,train", "line 14 of t.csv and line 2"),
         (CLEAN.replace(",0,", ",#N/A,", 1), "line 2.*#N/A for its label"),
         (CLEAN[:24], "no rows"),
-        ("", "no 'path' column"),
+        ("", "no 'label' column"),
     ],
     ids=lambda value: value if len(value) < 45 else "",
 )

@@ -21,11 +21,10 @@ CLEAN = [("train", *sample) for sample in SAMPLES]
         "train/{d}/{c}",
         "{d}/train/{c}",
         "{d}/{d}/{c}",
-        "{d}/{c}/{d}-{c}-{i}",
     ],
 )
 def test_a_tree_as_it_is_published_reads_as_the_clean_one(make, layout):
-    make(*(f"d/{layout.format(d=d, c=c, i=name[0])}/{name}" for d, c, name in SAMPLES))
+    make(*(f"d/{layout.format(d=d, c=c)}/{name}" for d, c, name in SAMPLES))
     assert listed(read_data("d")) == CLEAN
 
 
@@ -35,6 +34,11 @@ def test_a_wrapper_in_one_domain_and_an_eval_split_are_seen_through(make, capsys
     make(*(f"e/{d}/{'eval' if name == '0.png' else 'train'}/{c}/{name}" for d, c, name in SAMPLES))
     assert {(split, name) for split, _, _, name in listed(read_data("e"))} == {("val", "0.png"), ("train", "1.png")}
     assert main(["data", "e"]) == 0 and "read as <domain>/<split>/<class>/<image>" in capsys.readouterr().out
+
+
+def test_a_folder_for_each_clip_stays_inside_its_class(make):
+    make(*(f"d/{d}/{c}/{d}-{c}-{clip}/1.png" for d in "ab" for c in "xy" for clip in range(2)))
+    assert sorted(set(listed(read_data("d")))) == [("train", d, c, "1.png") for d in "ab" for c in "xy"]
 
 
 def test_classes_alone_are_one_domain(make):

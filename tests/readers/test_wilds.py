@@ -164,7 +164,8 @@ def test_molpcba_trains_a_graph_network_and_never_deletes_a_folder():
         read("ogb-molpcba")
     labels = np.where(rng.random((18, 128)) < 0.2, np.nan, rng.random((18, 128)) < 0.5)
     files = {
-        "raw/edge": [[0, 1]] * 18, "raw/num-node-list": [2] * 18, "raw/num-edge-list": [1] * 18, "raw/graph-label": labels,
+        "raw/edge": [[0, 1]] * 18, "raw/num-node-list": [2] * 18, "raw/num-edge-list": [1] * 18,
+        "raw/graph-label": labels,
         "raw/node-feat": rng.integers(5, size=(36, 9)), "raw/edge-feat": rng.integers(2, size=(18, 3)),
         "split/scaffold/train": range(6), "split/scaffold/valid": range(6, 12), "split/scaffold/test": range(12, 18),
     }  # fmt: skip

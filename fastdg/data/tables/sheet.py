@@ -2,9 +2,10 @@
 
 import csv
 import io
+import json
 import re
 import zipfile
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -70,17 +71,21 @@ def read_sheet(path: Path, wanted: Collection[str]) -> Sheet:
         return _from_text(path, keys, notes)
     if suffix in WORKBOOK_SUFFIXES:
         return _from_workbook(path, keys)
-    text = None if suffix == ".parquet" else io.StringIO(read_text(path, notes))
+    lines = None if suffix == ".parquet" else read_text(path, notes).split("\n")
     try:
-        if text is None:
-            frame = _from_parquet(path)
-        else:
-            frame = pd.read_json(
-                text, lines=True, dtype=False, convert_dates=False, convert_axes=False, precise_float=True
-            )
-    except (ValueError, OSError, TypeError, RecursionError) as error:
+        frame = _from_parquet(path) if lines is None else pd.DataFrame(_records(lines))
+    except (ValueError, OSError, RecursionError) as error:
         raise ValueError(f"cannot read {path}: {error}") from error
     return from_frame(frame, path.name, notes)
+
+
+def _records(lines: list[str]) -> Iterator[dict[str, Any]]:
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                yield {**json.loads(line)}
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"line {number} is not a JSON object") from error
 
 
 def from_frame(frame: pd.DataFrame, name: str, notes: list[str]) -> Sheet:
