@@ -1,6 +1,6 @@
 """Tables, text and molecules by the command line's defaults, beside scikit-learn: `python -m bench.kinds FOLDER`.
 
-The folder has heart.csv, bike.csv, sentences.csv and tox21.csv. Each set's first run also predicts a file with no labels.
+The folder has heart.csv, bike.csv, sentences.csv and tox21.csv. Each first run also predicts unlabelled rows.
 """
 
 import argparse
@@ -88,7 +88,12 @@ def scikit_learn(experiment: Experiment, kind: Kind) -> float:
 
 
 def measure(file: Path, kind: Kind, variant: str) -> dict[str, Any]:
-    data = {"source": file, "label_column": kind.labels, "domain_column": kind.domain, "ignore_columns": [*kind.ignored]}
+    data = {
+        "source": file,
+        "label_column": kind.labels,
+        "domain_column": kind.domain,
+        "ignore_columns": [*kind.ignored],
+    }
     held_out = [[name] for name in sorted(set(pd.read_csv(file)[kind.domain]))] if kind.domain else [None]
     means, started = [], time.monotonic()
     for seed in range(1 if variant == "scikit-learn" else SEEDS):
@@ -96,7 +101,9 @@ def measure(file: Path, kind: Kind, variant: str) -> dict[str, Any]:
         for names in held_out:
             experiment = Experiment(data | {"test_domains": names}, training={"seed": seed})
             first = not seed and not scores
-            scores.append(scikit_learn(experiment, kind) if variant == "scikit-learn" else ours(experiment, kind, variant, first))
+            scores.append(
+                scikit_learn(experiment, kind) if variant == "scikit-learn" else ours(experiment, kind, variant, first)
+            )
         means.append(statistics.fmean(scores))
     return {"seeds": means, "seconds": (time.monotonic() - started) / len(means) / len(held_out)}
 

@@ -1,11 +1,7 @@
-"""MatchDG at DomainNet's shape and at a tenth of it: `python -m bench.scale`. Linux only; needs 1.3 GB of disk."""
+"""MatchDG on ten million samples and on a tenth: `python -m bench.scale`. Linux only; needs 8 GB of disk."""
 
-import multiprocessing
-import re
 import tempfile
-import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -16,10 +12,11 @@ from torch import nn
 
 import fastdg
 from bench import machine, report, results
+from bench.jobs import in_a_fresh_process, peak_private_bytes
 from fastdg.methods.matchdg import method as matchdg
 from fastdg.train import loop
 
-SAMPLES, CLASSES, DOMAINS, WIDTH = 600_000, 345, 5, 512
+SAMPLES, CLASSES, DOMAINS, WIDTH = 10_000_000, 345, 5, 128
 
 
 def write_data(folder: Path, count: int) -> None:
@@ -35,19 +32,9 @@ def write_data(folder: Path, count: int) -> None:
     np.save(folder / "domain.npy", domains)
 
 
-def private_bytes() -> int:
-    """What the system cannot drop and read again from a file."""
-    return 1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", Path("/proc/self/status").read_text())))
-
-
 def measure(folder: Path) -> dict[str, Any]:
     """One call of `fit`, with a clock on its parts."""
     seconds: dict[str, float] = {}
-    peak, done = [private_bytes()], threading.Event()
-
-    def watch() -> None:
-        while not done.wait(0.005):
-            peak[0] = max(peak[0], private_bytes())
 
     def timed(owner: Any, attribute: str, name: Any) -> Any:
         def call(*args: Any, **options: Any) -> Any:
@@ -58,17 +45,16 @@ def measure(folder: Path) -> dict[str, Any]:
         real = getattr(owner, attribute)
         return mock.patch.object(owner, attribute, call)
 
-    threading.Thread(target=watch, daemon=True).start()
-    data = fastdg.read_data(folder).train
     torch.manual_seed(0)
     model = fastdg.Classifier(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, CLASSES))
     with (
+        peak_private_bytes() as peak,
         timed(matchdg, "embed", lambda *_: "embedding"),
         timed(matchdg, "match_nearest", lambda *_: "search"),
         timed(loop.Loop, "next_epoch", lambda self, _: self.stage.name),
     ):
-        fastdg.fit(model, data, fastdg.MatchDG(contrastive_epochs=1), 1, val=0, batch_size=64, out=folder / "run")
-    done.set()
+        data = fastdg.read_data(folder).train
+        fastdg.fit(model, data, fastdg.MatchDG(contrastive_epochs=1), 1, val=0, batch_size=128, out=folder / "run")
     seconds["contrastive"] -= seconds["embedding"] + seconds["search"]
     return {"samples": len(data), "seconds": seconds, "private_bytes": peak[0]}
 
@@ -76,13 +62,10 @@ def measure(folder: Path) -> dict[str, Any]:
 def main() -> None:
     runs = []
     for count in (SAMPLES // 10, SAMPLES):
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh,
-        ):
+        with tempfile.TemporaryDirectory() as folder:
             write_data(Path(folder), count)
-            runs.append(fresh.submit(measure, Path(folder)).result())
-            print(runs[-1])
+            runs.append(in_a_fresh_process(measure, Path(folder)))
+            print(runs[-1], flush=True)
     results.save(results.FOLDER / "scale.json", machine.stamp() | {"runs": runs})
     report.main()
 

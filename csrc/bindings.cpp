@@ -168,15 +168,6 @@ NB_MODULE(_C, m) {
       WithoutGil());
 
   m.def(
-      "logsumexp",
-      [](RowsTuple a, RowsTuple b, Address bias, float scale, Address out, int threads) {
-        const Rows x = rows(a), y = rows(b);
-        passes->logsumexp({static_cast<const float*>(x.data), static_cast<const float*>(y.data), at<float>(bias),
-                           x.count, y.count, x.width, scale, at<float>(out), threads});
-      },
-      WithoutGil());
-
-  m.def(
       "mix",
       [](RowsTuple source, RowsTuple out, Address first, Address second, Address lam, int64_t lam_stride, Address scale,
          Address shift, int64_t channels, int64_t run, int device, Address stream, int threads) {

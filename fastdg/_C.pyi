@@ -43,7 +43,6 @@ def distance(x: _Rows, mask: int, entries: int, metric: int, loss: int, grad: in
 def nearest(
     x: _Rows, order: int, segments: int, count: int, table: int, columns: int, checked: bool, threads: int, /
 ) -> bool: ...
-def logsumexp(a: _Rows, b: _Rows, bias: int, scale: float, out: int, threads: int, /) -> None: ...
 def mix(
     source: _Rows,
     out: _Rows,

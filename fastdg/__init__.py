@@ -10,6 +10,7 @@ from fastdg.losses import coral, grad_reverse, infonce, irm_penalty, match_dista
 from fastdg.matching import MatchedRows, match_balanced, match_nearest, match_objects, match_random
 from fastdg.mixing import lisa_partners, mix_gather
 from fastdg.nn import LISA, CORALLoss, InfoNCELoss, MatchInfoNCELoss, Mixup
+from fastdg.pieces import micro_batched
 
 if TYPE_CHECKING:
     from fastdg.data import DomainDataset, read_data
@@ -62,6 +63,7 @@ __all__ = [
     "match_objects",
     "match_random",
     "method",
+    "micro_batched",
     "mix_gather",
     "read_data",
     "reference",

@@ -4,6 +4,7 @@ docs/comparing.md defines the estimators. A measure that the data cannot support
 """
 
 import warnings
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +13,9 @@ from torch import Tensor
 from fastdg._numeric import strip_rows
 from fastdg._random import generator_for
 from fastdg.data import DomainDataset
-from fastdg.matching._groups import Groups
 
 SMALLEST_GROUP = 5  # for a mean and a variance, or to fit and test a regression
+MOST_DOMAINS = 32  # The invariance measures are of the largest.
 TOP = 10
 
 
@@ -24,9 +25,33 @@ def measures(logits: Tensor, features: Tensor, data: DomainDataset) -> dict[str,
     return ip_adp(logits.double(), data.domains) | ip_kl(logits.double(), data) | match_ranks(features, data)
 
 
+def _largest(domains: Tensor) -> Tensor:
+    """Ascending, and only those of a usable size."""
+    names, sizes = domains.unique(return_counts=True)
+    largest = sizes.argsort(descending=True, stable=True)[:MOST_DOMAINS]
+    return names[largest[sizes[largest] >= SMALLEST_GROUP]].sort().values
+
+
+def _by_value(values: Tensor, least: int = 1) -> list[Tensor]:
+    """The places of each distinct value that has at least so many."""
+    places = values.argsort(stable=True).split(values.unique(return_counts=True)[1].tolist())
+    return [some for some in places if len(some) >= least]
+
+
+def _searches(data: DomainDataset) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each class's samples in its largest domain, with those in each other domain that shows one of their objects."""
+    assert data.objects is not None
+    for members in _by_value(data.labels, least=2):
+        domains, objects = data.domains[members], data.objects[members]
+        names, sizes = domains.unique(return_counts=True)
+        is_base = domains == names[sizes.argmax()]
+        shared = torch.isin(objects, objects[is_base & (objects >= 0)]) & ~is_base
+        yield from ((members[is_base], members[domains == other]) for other in domains[shared].unique())
+
+
 def ip_adp(logits: Tensor, domains: Tensor) -> dict[str, float]:
     """How well a logistic regression, fitted on half of each domain, tells the other half's domain from the logits."""
-    usable = (domains.bincount()[domains] >= SMALLEST_GROUP).nonzero()[:, 0]
+    usable = torch.isin(domains, _largest(domains)).nonzero()[:, 0]
     if len(domains[usable].unique()) < 2:
         return {}
     from sklearn.exceptions import ConvergenceWarning  # These take a second to import.
@@ -46,10 +71,9 @@ def ip_adp(logits: Tensor, domains: Tensor) -> dict[str, float]:
 def ip_kl(logits: Tensor, data: DomainDataset) -> dict[str, float]:
     """The mean, over classes and ordered pairs of domains, of the KL divergence between diagonal Gaussians."""
     floor, divergences = 1e-6 * logits.var(0, correction=0) + 1e-30, []
-    for label in data.labels.unique():
-        own, domains = logits[data.labels == label], data.domains[data.labels == label]
-        usable = (domains.bincount() >= SMALLEST_GROUP).nonzero()[:, 0]
-        if len(usable) < 2:
+    for members in _by_value(data.labels, least=2 * SMALLEST_GROUP):
+        own, domains = logits[members], data.domains[members]
+        if len(usable := _largest(domains)) < 2:
             continue
         variances, means = map(torch.stack, zip(*(torch.var_mean(own[domains == d], 0) for d in usable), strict=True))
         variances = variances + floor
@@ -65,7 +89,7 @@ def match_ranks(features: Tensor, data: DomainDataset) -> dict[str, float]:
     if data.objects is None or not features.shape[1]:
         return {}
     unit, objects, ranks = F.normalize(features, dim=1), data.objects, [torch.empty(0)]
-    for queries, candidates, _ in Groups.of(data.labels, data.domains).searches():
+    for queries, candidates in _searches(data):
         queries = queries[(objects[queries] >= 0) & torch.isin(objects[queries], objects[candidates])]
         for some in queries.split(strip_rows(len(candidates), unit.device)):
             similarity, own = unit[some] @ unit[candidates].T, objects[some, None] == objects[candidates]

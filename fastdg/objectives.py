@@ -18,7 +18,7 @@ from fastdg._numeric import widened
 
 NO_LABEL = -100
 CALIBRATION_BINS = 15
-FEW_SAMPLES = 500  # Up to here, scikit-learn's checks of a column cost far more than ranking it does.
+FEW_SAMPLES = 500  # Up to here, scikit-learn's checks cost far more than the metric, and domains may be many.
 LOWER_IS_BETTER = ("rmse", "mae", "calibration_error")
 LIMITS = {"rmse": (0, math.inf), "mae": (0, math.inf), "r2": (-math.inf, 1), "pearson": (-1, 1)}  # Others are shares.
 
@@ -105,9 +105,15 @@ class Classification(Objective):
         return float((predictions[:, 0] == labels).mean())
 
     def _balanced_accuracy(self, predictions: np.ndarray, labels: np.ndarray) -> float:
+        if len(labels) <= FEW_SAMPLES:
+            right, true, _ = _counts_by_class(predictions[:, 0], labels)
+            return float((right[true > 0] / true[true > 0]).mean())
         return _sklearn("recall_score")(labels, predictions[:, 0], labels=np.unique(labels), average="macro")
 
     def _macro_f1(self, predictions: np.ndarray, labels: np.ndarray) -> float:
+        if len(labels) <= FEW_SAMPLES:
+            right, true, guessed = _counts_by_class(predictions[:, 0], labels)
+            return float((2 * right / (true + guessed)).mean())
         classes = np.union1d(labels, predictions[:, 0])
         return _sklearn("f1_score")(labels, predictions[:, 0], labels=classes[classes >= 0], average="macro")
 
@@ -152,10 +158,17 @@ class Regression(Objective):
         return float(np.sqrt(np.square(predictions - labels.reshape(predictions.shape)).mean(0)).mean())
 
     def _mae(self, predictions: np.ndarray, labels: np.ndarray) -> float:
+        if len(labels) <= FEW_SAMPLES:
+            return float(np.abs(predictions - labels.reshape(predictions.shape)).mean())
         return _sklearn("mean_absolute_error")(labels, predictions)
 
     def _r2(self, predictions: np.ndarray, labels: np.ndarray) -> float | None:
-        return _sklearn("r2_score")(labels, predictions) if _varies(labels) else None
+        if not _varies(labels):
+            return None
+        if len(labels) <= FEW_SAMPLES:
+            true = labels.reshape(predictions.shape)
+            return float((1 - np.square(predictions - true).mean(0) / true.var(0)).mean())
+        return _sklearn("r2_score")(labels, predictions)
 
     def _pearson(self, predictions: np.ndarray, labels: np.ndarray) -> float | None:
         if not (_varies(predictions) and _varies(labels)):
@@ -238,6 +251,16 @@ def merit(selection: str, value: float | None) -> float:
     if value is None:
         return -math.inf
     return -value if metric_behind(selection) in LOWER_IS_BETTER else value
+
+
+def _counts_by_class(predicted: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, ...]:
+    """For each class that is true or guessed: how often it is both, true, and guessed."""
+    guesses = predicted[predicted >= 0].astype(np.int64)
+    classes = np.union1d(labels, guesses)
+    return tuple(
+        np.bincount(classes.searchsorted(some), minlength=len(classes))
+        for some in (labels[predicted == labels], labels, guesses)
+    )
 
 
 def _as_columns(values: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ LAYERS = [
     {"methods"},
     {"train"},
     {"data", "models", "objectives", "measures"},
-    {"nn", "augmenting", "losses", "matching", "mixing", "reference", "kernels"},
+    {"nn", "pieces", "augmenting", "losses", "matching", "mixing", "reference", "kernels"},
 ]
 
 

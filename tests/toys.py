@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import fastdg
 from fastdg.methods import METHODS
-from fastdg.train.ranks import SharedClock
+from fastdg.train.stopping import Alarm
 
 ROOT = Path(__file__).parents[1]
 Mine = runpy.run_path(str(ROOT / "examples/my_method.py"))["Mine"]
@@ -21,7 +21,9 @@ SAMPLES = 36
 
 
 def _briefly(kind):
-    """The method with one epoch in each of its earlier stages."""
+    """The method with one epoch in each of its earlier stages. One for regression alone takes classes as numbers."""
+    if "classification" not in kind.objectives:
+        kind = type(kind.__name__, (kind,), {"objectives": (*kind.objectives, "classification")}, flag=kind.flag)
     return kind(**{field.name: 1 for field in fields(kind) if field.name.endswith("_epochs")})
 
 
@@ -104,7 +106,7 @@ def whole_and_resumed(method, problem, folder, samples=6, **options):
     assert last[1] >= 5, "an epoch must have three steps, to have a middle"
     stored = {"out": folder, "resume": True}
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(SharedClock, "has_passed", lambda clock, deadline: steps[-1] == before_last)
+        patch.setattr(Alarm, "ask", lambda alarm, minutes: (steps[-1] == before_last, False))
         train(stop, **stored)
     steps.clear()
     resumed = train(note, **stored)

@@ -15,10 +15,9 @@ from torch import Tensor, nn
 import fastdg
 from bench.rows import Problem, Row, peer
 from fastdg.train.batches import load_batches
-from fastdg.train.evaluation import BATCH_SIZE
 from fastdg.train.loop import Loop
 from fastdg.train.method import Context, stages_of, start
-from fastdg.train.runtime import Runtime
+from fastdg.train.runtime import INFERENCE_BATCH, Runtime
 from fastdg.train.settings import Settings
 
 DOMAINS, CLASSES = 3, 7
@@ -116,7 +115,7 @@ def update(name: str, rows: int, size: int, device: str, tiny: bool) -> Problem:
 
     def embedding() -> Tensor:
         with torch.no_grad(), loop.runtime.autocast():
-            return torch.cat([featurizer(batch) for batch in data.x.split(BATCH_SIZE)])
+            return torch.cat([featurizer(batch) for batch in data.x.split(INFERENCE_BATCH)])
 
     def same(table: Tensor, features: Tensor) -> None:
         assert torch.equal(table, fastdg.match_nearest(F.normalize(features.float()).cpu(), data.labels, data.domains))

@@ -1,4 +1,4 @@
-"""The tables of the accuracy, scale, DomainLab and compiled-kernel files."""
+"""The tables of the results files other than the ops'."""
 
 import statistics
 from typing import Any
@@ -62,6 +62,40 @@ def scale(file: File) -> str:
         for run in file["runs"]
     ]
     return f"{table(['Samples', *parts.values(), 'Peak private memory'], lines)}\n\n{_where(file)}."
+
+
+def jobs(file: File) -> str:
+    def amount(value: float, unit: str) -> str:
+        return f"{value:.1f}%" if unit == "%" else f"{float(f'{value:.3g}'):g} {unit}"
+
+    lines = []
+    for line in file["lines"]:
+        ratio, goal = line["ours"] / line["theirs"], ""
+        if line["at_most"] or line["at_least"]:
+            met = (line["at_least"] or 0) <= ratio <= (line["at_most"] or ratio)
+            goal = f"at most {line['at_most']:.3g}" if line["at_most"] else f"at least {line['at_least']:.3g}"
+            goal += "" if met else ", missed"
+        ours, theirs = (amount(line[side], line["unit"]) for side in ("ours", "theirs"))
+        lines.append([line["work"], f"**{ours}**", line["against"], theirs, f"{ratio:.2f}", goal])
+    return f"{table(['Work', 'fastdg', 'Against', 'That way', 'Ratio', 'Goal'], lines)}\n\n{_where(file)}."
+
+
+def kinds(file: File) -> str:
+    variants = ["scikit-learn", "erm", "matchdg", "search"]
+
+    def cell(found: dict[str, Any] | None) -> str:
+        if found is None:
+            return "-"
+        spread = f" ± {statistics.stdev(found['seeds']):.3f}" if found["seeds"][1:] else ""
+        return f"{statistics.mean(found['seeds']):.3f}{spread} ({found['seconds']:.0f} s)"
+
+    lines = [
+        [name, f"`{own['metric']}`", *(cell(own.get(variant)) for variant in variants), f"{own['goal']:g}"]
+        for name, own in file["sets"].items()
+    ]
+    return (
+        f"{table(['Data', 'Metric', 'scikit-learn', 'ERM', 'MatchDG', '`search`', 'Goal'], lines)}\n\n{_where(file)}."
+    )
 
 
 def domainlab(file: File) -> str:

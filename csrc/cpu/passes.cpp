@@ -36,7 +36,6 @@ FASTDG_PRAGMA(GCC target(FASTDG_TARGET))
 #include "cpu/coral.h"
 #include "cpu/distance.h"
 #include "cpu/infonce.h"
-#include "cpu/logsumexp.h"
 #include "cpu/mix.h"
 #include "cpu/nearest.h"
 
@@ -44,4 +43,4 @@ FASTDG_PRAGMA(GCC target(FASTDG_TARGET))
 #pragma clang attribute pop
 #endif
 
-const fastdg::Passes fastdg::FASTDG_PASSES = {infonce, coral, distance, nearest, logsumexp, mix, augment};
+const fastdg::Passes fastdg::FASTDG_PASSES = {infonce, coral, distance, nearest, mix, augment};

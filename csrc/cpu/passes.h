@@ -70,20 +70,11 @@ struct NearestArgs {
   int threads;
 };
 
-struct LogSumExpArgs {
-  const float *a, *b, *bias;  // [rows, width], [columns, width], [columns]
-  int64_t rows, columns, width;
-  float scale;
-  float* out;
-  int threads;
-};
-
 struct Passes {
   void (*infonce)(const InfoNCEArgs&);
   void (*coral)(const CoralArgs&);
   void (*distance)(const DistanceArgs&);
   void (*nearest)(const NearestArgs&);
-  void (*logsumexp)(const LogSumExpArgs&);
   void (*mix)(const MixArgs&, int threads);
   void (*augment)(const AugmentArgs&, int threads);
 };

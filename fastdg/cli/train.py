@@ -2,10 +2,13 @@
 
 import argparse
 import re
+import sys
 from contextlib import closing
 from itertools import count
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from fastdg._text import printable
 from fastdg.cli import domainlab, summary
@@ -18,6 +21,7 @@ from fastdg.experiment.method_choice import DEFAULT_METHOD, find_method
 from fastdg.experiment.stored import stored_config
 from fastdg.methods import METHODS
 from fastdg.train.rundir import RunDirectory
+from fastdg.train.stopping import Terminated
 
 CONFIG_HELP = "a YAML file of settings, such as a run's config.yaml; flags override it"
 
@@ -82,7 +86,10 @@ def finish(job: Job, command: str) -> dict[str, Any] | None:
     """The results, or None for a run that failed and has said why."""
     try:
         return job.finish()
-    except (FloatingPointError, OSError, ValueError) as error:
+    except Terminated:
+        say(f"fastdg {command}: stopped by SIGTERM; --resume continues from this step", sys.stderr)
+        raise
+    except (FloatingPointError, OSError, ValueError, torch.OutOfMemoryError) as error:
         if is_a_bug(error):
             raise
         fail(command, error, status=1)

@@ -111,7 +111,7 @@ class DomainDataset:
 
     def present_domains(self) -> list[Name]:
         """The domains that have a sample here."""
-        return [self.domain_names[i] for i in self.domains.unique().tolist()]
+        return [self.domain_names[i] for i in self.domains.bincount().nonzero()[:, 0].tolist()]
 
     def groups(self) -> Tensor:
         """An id for each sample's pair of class and domain. Under other objectives, its stratum is its class."""

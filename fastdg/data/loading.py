@@ -17,6 +17,7 @@ from fastdg.data.dataset import DomainDataset
 from fastdg.data.decoded import Decoded
 from fastdg.data.images import ImageFiles, StoredImages
 from fastdg.data.rendering import random_views, read_ahead, rendered
+from fastdg.data.sampling import Steps, in_batches
 from fastdg.data.transfer import map_tensors, send_together, streamed, tensors_in
 from fastdg.data.workers import Inputs, Job, Reader, Workers, arrays_of, as_tensor, usable_cores
 from fastdg.mixing import mix_gather
@@ -74,7 +75,8 @@ class Loader:
         return (x for x, _ in self.load_with_columns(data, picks))
 
     def in_order(self, data: DomainDataset, batch_size: int) -> Iterator[Inputs]:
-        return self.load(data, [Pick(batch) for batch in torch.arange(len(data)).split(batch_size)])
+        batches = in_batches(torch.arange(len(data)), batch_size)
+        return self.load(data, Steps(range(len(batches)), lambda step: Pick(batches[step])))
 
     def load_with_columns(
         self, data: DomainDataset, picks: Iterable[Pick]
@@ -215,6 +217,16 @@ def is_mixable(x: Tensor) -> bool:
 def first_input(data: DomainDataset) -> Inputs:
     """A batch of one, on the CPU."""
     return next(Loader().load(data, [Pick(torch.tensor([0]))]))
+
+
+def require_divisible(data: DomainDataset) -> None:
+    """Raise unless its batches can be cut along dimension 0."""
+    leaves: list[Any] = []
+    map_tensors(leaves.append, next(Loader().load(data, [Pick(torch.zeros(3, dtype=torch.int64))])), leaves.append)
+    if not all(isinstance(x, Tensor) and x.shape[:1] == (3,) for x in leaves):
+        raise ValueError(
+            "micro_batch needs batches of tensors with the samples along dimension 0, and collate gives others"
+        )
 
 
 def input_shape(data: DomainDataset) -> list[int]:

@@ -1,18 +1,39 @@
 """Ways to cut an epoch into batches of sample indices."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from fastdg.data.dataset import DomainDataset
 
+T = TypeVar("T")
 FEWEST_PER_DOMAIN = 8  # Where all domains would get fewer samples than this, each batch takes only some domains.
+
+
+@dataclass(frozen=True)
+class Steps(Sequence[T]):
+    """An epoch whose batches are made only as they are asked for."""
+
+    numbers: range
+    make: Callable[[int], T]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, place: Any) -> Any:
+        return Steps(self.numbers[place], self.make) if isinstance(place, slice) else self.make(self.numbers[place])
+
+
+def in_batches(order: Tensor, batch_size: int) -> Steps[Tensor]:
+    return Steps(range(0, len(order), batch_size), lambda start: order[start : start + batch_size])
 
 
 def shuffled(count: int, batch_size: int, generator: torch.Generator) -> Sequence[Tensor]:
     """`range(count)` in random order."""
-    return torch.randperm(count, generator=generator).split(batch_size)
+    return in_batches(torch.randperm(count, generator=generator), batch_size)
 
 
 def by_domain(data: DomainDataset, batch_size: int, generator: torch.Generator) -> Sequence[Tensor]:
@@ -21,20 +42,42 @@ def by_domain(data: DomainDataset, batch_size: int, generator: torch.Generator) 
     usable = (sizes >= 2).nonzero()[:, 0]
     several = min(len(usable), max(2, batch_size // FEWEST_PER_DOMAIN))
     each = max(2, batch_size // several)
-    picked = usable[torch.multinomial(sizes[usable].double().expand(steps, -1), several, generator=generator)]
-    # A domain's only sample cannot be compared with its fellows, but still counts in the cross-entropy.
-    alone = (sizes[data.domains] == 1).nonzero()[:, 0]
-    parts = [[some] for some in alone.tensor_split(steps)]
-    for domain in usable:
-        members, turns = (data.domains == domain).nonzero()[:, 0], (picked == domain).nonzero()[:, 0].tolist()
-        for step, hand in zip(turns, _dealt(len(members), len(turns), each, generator), strict=True):
-            parts[step].append(members[hand])
-    return [torch.cat(some) for some in parts]
+    picked = usable[_distinct(sizes[usable].double(), steps, several, generator)].sort(1).values
+
+    # Each domain deals from its own shuffled deck, and goes round again when that runs out.
+    decks = torch.randperm(len(data), generator=generator)
+    decks, starts, hands = (
+        decks[data.domains[decks].argsort(stable=True)],
+        sizes.cumsum(0) - sizes,
+        sizes.clamp(max=each),
+    )
+    ordered, order = picked.flatten().sort(stable=True)
+    turns = torch.empty_like(order).scatter_(0, order, torch.arange(len(order)) - torch.searchsorted(ordered, ordered))
+    first, cards = (turns.view_as(picked) * hands[picked])[:, :, None], torch.arange(each)
+    dealt = decks[starts[picked][:, :, None] + (first + cards) % sizes[picked][:, :, None]]
+    dealt.masked_fill_(cards >= hands[picked][:, :, None], -1)
+
+    # A domain's only sample cannot be compared with its fellows, but still counts in the objective's loss.
+    alone = decks[starts[sizes == 1]]
+    alone = alone[torch.randperm(len(alone), generator=generator)]
+    if not len(alone) and (hands[usable] == each).all():
+        return Steps(range(steps), dealt.flatten(1).__getitem__)
+    return Steps(range(steps), lambda step: torch.cat([alone[step::steps], dealt[step][dealt[step] >= 0]]))
 
 
-def _dealt(count: int, hands: int, size: int, generator: torch.Generator) -> list[Tensor]:
-    """`hands` draws of `size` distinct indices below `count` (or of all), from a deck that is reshuffled when low."""
-    size, drawn = min(size, count), list[Tensor]()
-    while len(drawn) < hands:
-        drawn += shuffled(count, size, generator)[: count // size]
-    return drawn[:hands]
+def _distinct(weights: Tensor, steps: int, count: int, generator: torch.Generator) -> Tensor:
+    """`[steps, count]`: different places in each row, each with a chance in proportion to its weight, or else 1.
+
+    This is systematic sampling. The chances lie end to end in a random order, and a row takes every whole step from a
+    random start. No chance is longer than a step, so none is hit twice.
+    """
+    ordered, order = weights.sort(descending=True, stable=True)
+    beyond = ordered.flip(0).cumsum(0).flip(0)[:count]  # the weight of each place and all after it
+    sure = int((ordered[:count] * torch.arange(count, 0, -1) >= beyond * (1 - 1e-6)).cumprod(0).sum())
+    rows = [order[:sure].expand(steps, -1)]
+    if sure < count:
+        others = order[sure:][torch.randperm(len(order) - sure, generator=generator)]
+        ends = weights[others].cumsum(0) * ((count - sure) / beyond[sure])
+        marks = torch.rand(steps, 1, generator=generator, dtype=torch.float64) + torch.arange(count - sure)
+        rows.append(others[torch.searchsorted(ends, marks, right=True).clamp(max=len(others) - 1)])
+    return torch.cat(rows, 1)

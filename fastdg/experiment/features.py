@@ -28,6 +28,7 @@ from fastdg.train.runtime import Runtime
 # Rounding depends on a batch's shape. So every batch is filled up to this size, and a text is padded to a length that
 # depends on it alone: a sample then has the same features whichever others were new with it.
 BATCH_SIZE, LENGTH_STEP = 32, 16
+CPU_IMAGES = 4  # A larger batch's activations fall out of a CPU's cache, and are paged in afresh for each layer.
 SAVE_SECONDS = 60  # the most work that an interruption loses
 VERSION = 1  # Raise it when the same backbone would give other features for the same input.
 
@@ -104,12 +105,13 @@ def features_of(
     """Float32 `[len(data), width]`, on every rank. Each embeds those of its share that `store` lacks."""
     share = data.subset(runtime.ranks.share(len(data)))
     tokenise = blueprint.tokeniser()
+    size = min(CPU_IMAGES if runtime.device.type == "cpu" and not tokenise else BATCH_SIZE, runtime.inference_batch)
     waiting: defaultdict[int, dict[bytes, Any]] = defaultdict(dict)  # by padded length, which is 0 if not text
     keys: list[bytes] = []
 
     def embed(length: int) -> None:
         new = waiting.pop(length)
-        inputs, spare = list(new.values()), BATCH_SIZE - len(new)
+        inputs, spare = list(new.values()), size - len(new)
         if tokenise:
             batch: Any = tokenise(inputs + inputs[:1] * spare, length)
         else:
@@ -129,7 +131,7 @@ def features_of(
                         length = max(1, -(-tokenise.lengths([sample])[0] // LENGTH_STEP)) * LENGTH_STEP
                         length = min(length, tokenise.limit or length)
                     waiting[length][key] = sample if tokenise else sample.clone()  # A view would keep its whole batch.
-                    if len(waiting[length]) == BATCH_SIZE:
+                    if len(waiting[length]) == size:
                         embed(length)
                 bar.update()
             for length in list(waiting):

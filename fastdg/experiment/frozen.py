@@ -53,6 +53,7 @@ def embedded(experiment: Experiment, task: Task, runtime: Runtime | None = None)
     if model.backbone is None:
         raise ValueError("say which backbone to freeze, with --backbone")
     runtime = runtime or Runtime.choose(nn.Identity(), training.device, "float32", training.workers)
+    runtime = replace(runtime, micro_batch=training.micro_batch)
     blueprint = recipes.backbone_blueprint(model, task)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # Random weights are the same for every run's seed, and share a cache.

@@ -4,9 +4,13 @@ import math
 from statistics import fmean
 from typing import Any
 
-from fastdg.data.dataset import NameOrIndex
-from fastdg.data.loading import input_shape
-from fastdg.data.statistics import channel_statistics, vector_statistics
+import torch
+import torch.nn.functional as F
+
+from fastdg._random import generator_for
+from fastdg.data.dataset import DomainDataset, NameOrIndex
+from fastdg.data.loading import Loader, input_shape
+from fastdg.data.statistics import MAX_SAMPLES, channel_statistics, vector_statistics
 from fastdg.data.task import Task
 from fastdg.experiment.experiment import Experiment
 from fastdg.experiment.method_choice import DEFAULT_METHOD, setting_key
@@ -17,10 +21,12 @@ from fastdg.methods import MixupMethod
 from fastdg.models.backbones import about, has_weights, is_file
 from fastdg.models.blueprint import Blueprint
 from fastdg.models.huggingface import describe, is_hugging_face
+from fastdg.models.linear import is_curved
 from fastdg.models.small import BUILT_IN, WIDE
 from fastdg.objectives import OBJECTIVES
 
 FINE_TUNING_RATE, NEW_HEAD_RATE = 1e-4, 3e-3
+MOST_FOR_A_DIRECT_FIT = 1000  # classes; the sample that it takes would have too few of each
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
@@ -91,13 +97,19 @@ def _training(training: Section, model: dict[str, Any], task: Task) -> dict[str,
     # Of a file that does not say, the lower rate is the safe one: it only slows new weights, and the higher ruins old.
     if pretrained is not False and "lr" not in training:
         direct = (
-            pretrained and model["kind"] == "erm" and task.train.objective != "tokens" and "head_lr" not in training
+            pretrained
+            and model["kind"] == "erm"
+            and task.train.objective != "tokens"
+            and len(task.train.classes) <= MOST_FOR_A_DIRECT_FIT
+            and "head_lr" not in training
         )
         usual |= {"lr": FINE_TUNING_RATE} | (
             {"fit_head": True} if direct and training.get("fit_head", True) else {"head_lr": NEW_HEAD_RATE}
         )
     if model["kind"] != "hduva":
         usual = _for_vectors(_trained_network(model), task) | usual
+    if "lr" in training and "fit_head" in usual:  # The user's rate is for the head too, as it is in `fit`.
+        usual.pop("head_lr", None)
     values = training.complete() | {"freeze_batch_norm": bool(pretrained)} | usual | dict(training)
     return values | {"select": values["select"] or OBJECTIVES[task.train.objective].metrics[0]}
 
@@ -108,14 +120,26 @@ def _trained_network(model: dict[str, Any]) -> str:
 
 def _for_vectors(backbone: str, task: Task) -> dict[str, Any]:
     """Both start as the best linear model that can be found directly. A linear one then hardly moves."""
+    if len(task.train.classes) > MOST_FOR_A_DIRECT_FIT:
+        return {"average_weights": True} if backbone in ("linear", "adapter", "tabular") else {}
     if backbone == "linear":
         return {"fit_head": True, "epochs": 1, "lr": 1e-6}
     if backbone not in ("adapter", "tabular"):
         return {}
-    if backbone == "tabular" or math.prod(input_shape(task.train)) < WIDE:
+    if (backbone == "tabular" or math.prod(input_shape(task.train)) < WIDE) and _is_curved(task.train):
         return {"fit_head": True, "average_weights": True, "lr": 3e-3}
-    # The direct fit to wide inputs is hard to better, and steps on the head would only undo its shrinkage.
+    # The direct fit is hard to better, and steps on the head would only undo its shrinkage.
     return {"fit_head": True, "average_weights": True, "lr": 3e-4, "head_lr": 1e-6, "epochs": 5}
+
+
+def _is_curved(data: DomainDataset) -> bool:
+    sample = data.subset(torch.randperm(len(data), generator=generator_for("curved"))[:MAX_SAMPLES])
+    x = torch.cat(list(Loader().in_order(sample, MAX_SAMPLES))).flatten(1).float()
+    if data.objective == "classification":
+        return is_curved(x, F.one_hot(sample.labels).float(), sample.domains)
+    targets = sample.labels.reshape(len(x), -1).double()
+    targets = (targets - targets.nanmean(0)).nan_to_num()
+    return is_curved(x, targets / targets.std(0, correction=0).clamp(min=1e-12), sample.domains)
 
 
 def blueprint_for(model: Section, task: Task) -> Blueprint:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+FEW = 64  # Of more domains than this, those that a batch lacks are left out.
+
 
 def positions(domains: Tensor, num_domains: int | None, *, checked_later: bool = False) -> tuple[Tensor, int]:
     """Each sample's position, and how many there are. With `num_domains` it does not wait for a GPU."""
@@ -13,9 +15,15 @@ def positions(domains: Tensor, num_domains: int | None, *, checked_later: bool =
         low, high = map(int, domains.aminmax()) if len(domains) else (0, 0)
         if low < 0 or high >= num_domains:
             raise ValueError(f"domains must be in range(num_domains={num_domains}), got {low if low < 0 else high}")
-    elif not checked_later:
+    elif not checked_later or num_domains > FEW:
         torch._assert_async(((domains >= 0) & (domains < num_domains)).all(), "domains must be in range(num_domains)")
-    return domains, num_domains
+    if num_domains <= FEW:
+        return domains, num_domains
+    if not domains.is_cuda:
+        return positions(domains, None)
+    ordered, order = domains.sort()  # There can be no more domains than samples, and that needs no wait.
+    ranks = (ordered.diff(prepend=ordered[:1]) != 0).cumsum(0)
+    return torch.empty_like(ranks).scatter_(0, order, ranks), max(min(num_domains, len(domains)), 1)
 
 
 def members(ids: Tensor, count: int) -> Tensor:

@@ -70,11 +70,15 @@ def _compute(
         own, world = slice(start := sum(shares.sizes[: shares.rank]), start + len(values)), shares.world
         values, domains = torch.cat(shares.parts(values)), torch.cat(shares.parts(domains))
     ids, count = _domains.positions(domains, num_domains)
-    member = _domains.members(ids, count)
-    sizes = member.sum(1)
-    present, sizes = sizes > 0, sizes.clamp(min=1)
+    sizes = ids.new_zeros(count).index_add_(0, ids, torch.ones_like(ids))  # `bincount` would wait for a GPU.
     with torch.autocast(values.device.type, enabled=False):
-        means = domain_sums(values[:, None], member)[:, 0] / sizes
+        if count <= _domains.FEW:
+            sums = domain_sums(values[:, None], _domains.members(ids, count))[:, 0]
+        else:
+            ordered = values[ids.argsort(stable=True)].double()
+            sums = torch.segment_reduce(ordered, "sum", lengths=sizes, unsafe=True, initial=0)
+    present, sizes = sizes > 0, sizes.clamp(min=1)
+    means = sums / sizes
     total = present.sum().clamp(min=1)
     gaps = (means - means.sum() / total) * present if centred else means
     loss = (gaps.square().sum() / total).to(dtype)

@@ -19,8 +19,12 @@ Segment = list[int]  # a row of Groups.segments
 BYTES_PER_VALUE = 16  # A block is held as fetched, as sent between ranks, and in the back end's own form.
 
 
+def block_rows(memory_gib: float, width: int) -> int:
+    return max(2, int(memory_gib * 2**30) // (BYTES_PER_VALUE * width))
+
+
 def fill_in_blocks(source: Source, groups: Groups, fill: Fill, memory_gib: float) -> None:
-    limit = max(2, int(memory_gib * 2**30) // (BYTES_PER_VALUE * source.features.shape[1]))
+    limit = block_rows(memory_gib, source.features.shape[1])
     for segments in _whole_classes(groups.segments.tolist(), limit):
         if _rows(segments) <= limit:
             for segment, (rows, matches, _) in zip(segments, _search(source, groups, segments, fill), strict=True):

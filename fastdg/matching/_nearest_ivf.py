@@ -17,16 +17,17 @@ from fastdg.matching._settle import centre_of, centred, distances_between
 RECALL = 0.968  # Aimed at on the sample, which leaves two standard errors above 0.95.
 SAMPLE = 512  # Queries that choose the number of cells to look in; as many others then estimate the recall.
 POINTS_PER_CELL, SEEDINGS, ROUNDS = 16, 8, 3  # Of k-means.
+PAIR_COST = 16  # On a CPU, a pair in a cell takes about as long as this many in our exact search's tiles.
 MOST_PROBES = 2048  # FAISS's limit on a GPU.
 
 
-def search(features: Tensor, job: Search, exact: Fill) -> float:
-    """Fill in `job`, and return its estimated recall."""
+def search(features: Tensor, job: Search, exact: Fill) -> float | None:
+    """Fill in `job`, and return its estimated recall. None, with nothing filled in, if exact search is quicker."""
     generator = torch.Generator().manual_seed(0)
     index = Index(features, job.candidates, exact, generator)
     sample = torch.randperm(len(job.queries), generator=generator)[: 2 * SAMPLE].to(features.device)
     tried = job.queries[sample]
-    truth = distances_between(features, tried, _nearest(features, tried, job.candidates, exact))
+    truth = distances_between(features, tried, exactly(features, tried, job.candidates, exact))
 
     def recall(rows: slice, matches: Tensor) -> float:  # A tie is as good as the first of equals.
         return float(
@@ -34,18 +35,19 @@ def search(features: Tensor, job: Search, exact: Fill) -> float:
         )
 
     choosing, judging = slice(0, None, 2), slice(1, None, 2)
-    probes, most = 1, min(len(index.centroids), MOST_PROBES)
-    while probes < most and recall(choosing, index.look_up(tried[choosing], probes)) < RECALL:
-        probes = min(most, math.ceil(probes * 1.3))
+    probes, most = 1, min(len(index.centroids) // PAIR_COST, MOST_PROBES)
+    while recall(choosing, index.look_up(tried[choosing], probes)) < RECALL:
+        if (probes := math.ceil(probes * 1.3)) > most:
+            return None
 
     matches = index.look_up(job.queries, probes)
     if len(lost := (matches < 0).nonzero()[:, 0]):  # Their cells were empty.
-        matches[lost] = _nearest(features, job.queries[lost], job.candidates, exact)
+        matches[lost] = exactly(features, job.queries[lost], job.candidates, exact)
     job.matches.copy_(matches)
     return recall(judging, matches[sample[judging]])
 
 
-def _nearest(features: Tensor, queries: Tensor, candidates: Tensor, exact: Fill) -> Tensor:
+def exactly(features: Tensor, queries: Tensor, candidates: Tensor, exact: Fill) -> Tensor:
     groups = Groups.single(len(queries), len(candidates), features.device)
     exact(features, Groups(groups.keys, torch.cat([queries, candidates]), groups.segments, groups.table))
     return groups.table[:, 0]

@@ -9,6 +9,7 @@ from torch import Tensor
 from fastdg import _checks, _ranks
 from fastdg._numeric import strip_rows
 from fastdg._tensors import readable
+from fastdg.matching._bundles import bundled, seed_from
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -49,6 +50,13 @@ class Source:
             raise ValueError(
                 f"features has NaN or infinite values in {len(rows)} rows, starting with {rows[:5].tolist()}"
             )
+
+    def narrow(self, width: int | None, generator: torch.Generator | None) -> None:
+        """Make the labels and domains those of a table of this width. The first rank's draw holds for all."""
+        seed = None if width is None else seed_from(generator)
+        if seed is not None and self.group is not None:
+            dist.broadcast(seed := seed.to(self.device), group=self.group, group_src=0)
+        self.labels, self.domains = bundled(self.labels, self.domains, width, seed)
 
     def fetch(self, index: Tensor) -> Tensor:
         """These samples' features. Every rank must ask for the same ones."""

@@ -1,18 +1,23 @@
 """Matching under the constraint that candidates are used about equally."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import groupby, islice
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from fastdg import _backends
+from fastdg import _backends, _checks
 from fastdg._numeric import strip_rows, unit_rows, widened
 from fastdg._tensors import outside_transforms
-from fastdg.matching._assign import SMALL, assign_each, to_device
+from fastdg.matching import _assign
+from fastdg.matching._assign import assign_each, to_device
+from fastdg.matching._blocks import block_rows
 from fastdg.matching._groups import Groups, Search
+from fastdg.matching._shortlists import Points, assign_large
 from fastdg.matching._source import Source
 
 if TYPE_CHECKING:
@@ -30,11 +35,14 @@ def match_balanced(
     group: "ProcessGroup | None" = None,
     backend: str = "auto",
     device: torch.device | str | None = None,
+    memory_gib: float | None = None,
+    width: int | None = None,
+    generator: torch.Generator | None = None,
 ) -> Tensor:
     """The table of `match_nearest`, with each class centred in each domain, by cosine, and with no sample left out.
 
-    Within a class and domain, no sample is used more than once more than another. Memory is linear in a class's size.
-    `group` and `device` are as in `match_nearest`.
+    Within a class and domain, no sample is used more than once more than another. The keywords are as in
+    `match_nearest`. Beyond `memory_gib`, one search at a time keeps about 1 kB on the host for each of its rows.
 
     >>> features = torch.tensor([[0.0], [5.0], [14.0], [11.0]])  # The nearest to both of the first two is the last.
     >>> match_balanced(features, torch.tensor([0, 0, 0, 0]), torch.tensor([0, 0, 1, 1]))
@@ -44,11 +52,20 @@ def match_balanced(
     _backends.check_name("match_balanced", backend)
     source = Source(features, labels, domains, group, device)
     source.require_finite()
+    source.narrow(width, generator)
+    most = math.inf if memory_gib is None else block_rows(_checks.positive("memory_gib", memory_gib), features.shape[1])
     backend = _backends.choose("match_balanced", backend, source.device)
     # Grouping reads many sizes, and on a GPU each would be a wait.
     groups = Groups.of(*torch.stack([source.labels, source.domains]).cpu())
     groups = replace(groups, order=to_device(groups.order, source.device), table=to_device(groups.table, source.device))
-    for batch in _batches(groups, source):
+    fitting = []
+    for searches in _classes(groups):
+        if sum(len(members) for members in _members(searches)) <= most:
+            fitting.append(searches)
+        else:  # Every rank helps to fetch each block, and so they all do the same work.
+            with torch.autocast(source.device.type, enabled=False):
+                _match_in_blocks(source, searches, max(int(most) // 2, 1), backend)
+    for batch in _batches(fitting, source, most):
         own: list[list[Search]] = []
         points: list[list[Tensor]] = []
         for rank in range(min(source.world, len(batch))):  # All ranks help to fetch a share, and one matches it.
@@ -68,14 +85,18 @@ def _members(searches: list[Search]) -> list[Tensor]:
     return [searches[0].queries, *(search.candidates for search in searches)]
 
 
-def _batches(groups: Groups, source: Source) -> Iterator[list[list[Search]]]:
-    """Classes to match side by side: one for each rank, and more while their features and costs fit in a strip."""
-    limit = source.world * strip_rows(1, source.device)
-    batch, total = list[list[Search]](), 0
+def _classes(groups: Groups) -> Iterator[list[Search]]:
     starts = groups.segments[:, 0].tolist()  # The searches of one class have the same queries.
     for _, run in groupby(zip(starts, groups.searches(), strict=True), lambda pair: pair[0]):
-        searches = [search for _, search in run]
-        costs = min(2 * len(searches[0].queries) ** 2, SMALL)
+        yield [search for _, search in run]
+
+
+def _batches(classes: list[list[Search]], source: Source, most_rows: float) -> Iterator[list[list[Search]]]:
+    """Classes to match side by side: one for each rank, and more while their features and costs fit in a strip."""
+    limit = source.world * min(strip_rows(1, source.device), most_rows * source.features.shape[1])
+    batch, total = list[list[Search]](), 0
+    for searches in classes:
+        costs = min(2 * len(searches[0].queries) ** 2, _assign.SMALL)
         size = sum(map(len, _members(searches))) * source.features.shape[1] + costs
         if len(batch) >= source.world and total + size > limit:
             yield batch
@@ -101,15 +122,57 @@ def _match_classes(classes: list[list[Search]], points: list[list[Tensor]], back
     orders = _most_alike_first(points)
     for turn in range(max(map(len, orders), default=0)):
         due = [(c, order[turn]) for c, order in enumerate(orders) if turn < len(order)]
-        found = assign_each([(unit_rows(rows[c])[0], others[c][k]) for c, k in due], backend)
-        for (c, k), places in zip(due, found, strict=True):
+        small = [(c, k) for c, k in due if _assign.is_small(len(rows[c]), len(others[c][k]))]
+        found = dict(zip(small, assign_each([(unit_rows(rows[c])[0], others[c][k]) for c, k in small]), strict=True))
+        for c, k in due:
+            if (places := found.get((c, k))) is None:
+                places = assign_large(_held(unit_rows(rows[c])[0]), _held(others[c][k]), backend)
+                places = to_device(places, rows[c].device)
             rows[c] += others[c][k][places]
             classes[c][k].matches.copy_(classes[c][k].candidates[places])
 
 
+def _held(points: Tensor) -> Points:
+    return Points(len(points), lambda places: points[to_device(places, points.device)], len(points))
+
+
+def _match_in_blocks(source: Source, searches: list[Search], block: int, backend: str) -> None:
+    """The same for a class that does not fit. A point is fetched and made again whenever it is needed."""
+    members = _members(searches)
+    directions = [_directions_of(source, group, block) for group in members]
+    some = directions[0](members[0][:: -(-len(members[0]) // min(block, LIKENESS_SAMPLES))])
+    likeness = []
+    for own, group in zip(directions[1:], members[1:], strict=True):
+        likeness.append(float(_likeness(some, map(own, group.split(block)))) if len(searches) > 1 else 0.0)
+    columns = [(directions[0], members[0])]
+
+    def row_so_far(places: Tensor) -> Tensor:
+        places, (first, base) = to_device(places, source.device), columns[0]
+        total = first(base[places])
+        for own, matches in columns[1:]:
+            total += own(matches[places])
+        return unit_rows(total)[0]
+
+    def candidate(k: int, places: Tensor) -> Tensor:
+        return directions[k + 1](members[k + 1][to_device(places, source.device)])
+
+    for k in sorted(range(len(searches)), key=likeness.__getitem__, reverse=True):
+        candidates = Points(len(members[k + 1]), partial(candidate, k), block)
+        places = assign_large(Points(len(members[0]), row_so_far, block), candidates, backend)
+        searches[k].matches.copy_(members[k + 1][to_device(places, source.device)])
+        columns.append((directions[k + 1], searches[k].matches))
+
+
+def _directions_of(source: Source, group: Tensor, block: int) -> Callable[[Tensor], Tensor]:
+    """As `_directions`, for any of the group's samples."""
+    first = widened(source.fetch(group[:1]))
+    mean = sum((widened(source.fetch(some)) - first).sum(0) for some in group.split(block)) / len(group)
+    return lambda samples: unit_rows(widened(source.fetch(samples)) - first - mean)[0].float()
+
+
 def _most_alike_first(points: list[list[Tensor]]) -> list[list[int]]:
     """For each class, the order in which to match its domains after the base."""
-    sums = [_likeness(base, candidates) for base, *others in points if len(others) > 1 for candidates in others]
+    sums = [_likeness(base, [candidates]) for base, *others in points if len(others) > 1 for candidates in others]
     values = iter(torch.stack(sums).tolist() if sums else [])
     orders = []
     for _, *others in points:
@@ -118,8 +181,9 @@ def _most_alike_first(points: list[list[Tensor]]) -> list[list[int]]:
     return orders
 
 
-def _likeness(base: Tensor, candidates: Tensor) -> Tensor:
+def _likeness(base: Tensor, candidates: Iterable[Tensor]) -> Tensor:
     """The sum, over some of the base's samples, of the cosine to the most similar candidate."""
     some = base[:: -(-len(base) // LIKENESS_SAMPLES)]
-    peaks = [(some @ block.T).amax(1) for block in candidates.split(strip_rows(len(some), base.device))]
+    blocks = (block for part in candidates for block in part.split(strip_rows(len(some), base.device)))
+    peaks = [(some @ block.T).amax(1) for block in blocks]
     return torch.stack(peaks).amax(0).sum()

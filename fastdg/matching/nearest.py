@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 FAISS_PAIRS = 8192 * 8192
 TRITON_COPY_SHARE = 0.25  # The most of a card's memory that Triton's float32 copy of the features should take.
 APPROXIMATE_FROM = 10_000  # Queries and candidates. In a smaller search, building an index costs more than it saves.
+MOST_USELESS = 2  # After this many indexes in a row have not been quicker, no more are built.
 MEMORY_GIB = 1.0
 
 
@@ -37,17 +38,21 @@ def match_nearest(
     device: torch.device | str | None = None,
     memory_gib: float | None = None,
     on_recall: Callable[[float], object] | None = None,
+    width: int | None = None,
+    generator: torch.Generator | None = None,
 ) -> Tensor:
     """For each sample of a class's base domain, the sample of that class nearest in L2 from each other domain.
 
     The table is the one that float64 differences give, with the lowest index among equals.
 
     Args:
-        approximate: search large groups on FAISS IVF indexes. The share of matches that are the true nearest is
-            estimated on a sample, logged by the `fastdg` logger, and passed to `on_recall`.
+        approximate: search large groups on FAISS IVF indexes, where that is quicker. The share of matches that are
+            the true nearest is estimated on a sample, logged by the `fastdg` logger, and passed to `on_recall`.
         group: every rank passes its share, and gets the whole table, which indexes the shares joined in rank order.
         device: where to search, if not where `features` is. They are sent there a block at a time.
         memory_gib: about what a block and its search may take. By default 1 with `group` or `device`, else no limit.
+        width: the most columns. Where there are more domains, each class's are dealt into random bundles of at most
+            this many, from `generator`, and each bundle has rows of its own. A column is then no one domain.
 
     >>> features = torch.tensor([[0.0], [5.0], [4.0], [1.0]])
     >>> match_nearest(features, torch.tensor([0, 0, 0, 0]), torch.tensor([0, 0, 1, 1]))
@@ -57,6 +62,7 @@ def match_nearest(
     _backends.check_name("match_nearest", backend)
     memory_gib = None if memory_gib is None else _checks.positive("memory_gib", memory_gib)
     source = Source(features, labels, domains, group, device)
+    source.narrow(width, generator)
     groups = Groups.of(source.labels, source.domains)
     in_blocks = group is not None or memory_gib is not None or source.device != features.device
     if approximate:
@@ -88,6 +94,7 @@ class _Approximate:
 
     def __init__(self, exact: Fill, world: int) -> None:
         self.exact, self.world, self.missed, self.searched = exact, world, 0.0, 0
+        self.useless = 0  # indexes in a row
 
     def __call__(self, features: Tensor, groups: Groups) -> None:
         from fastdg.matching import _nearest_ivf
@@ -97,8 +104,13 @@ class _Approximate:
         if not large.all():
             self.exact(features, replace(groups, segments=groups.segments[~large]))
         for search in replace(groups, segments=groups.segments[large]).searches():
-            self.missed += (1 - _nearest_ivf.search(features, search, self.exact)) * len(search.queries)
-            _backends.used["match_nearest"] = "faiss"
+            recall = _nearest_ivf.search(features, search, self.exact) if self.useless < MOST_USELESS else None
+            if recall is None:
+                search.matches.copy_(_nearest_ivf.exactly(features, search.queries, search.candidates, self.exact))
+                self.useless += 1
+            else:
+                self.missed, self.useless = self.missed + (1 - recall) * len(search.queries), 0
+                _backends.used["match_nearest"] = "faiss"
         self.searched += int(queries.sum())
 
     def recall(self, source: Source) -> float:

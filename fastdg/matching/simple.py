@@ -5,14 +5,17 @@ from torch import Tensor
 
 from fastdg import _checks
 from fastdg._tensors import outside_transforms, readable
+from fastdg.matching._bundles import bundled, seed_from
 from fastdg.matching._groups import Groups, expand
 
 
 @outside_transforms
-def match_random(labels: Tensor, domains: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
+def match_random(
+    labels: Tensor, domains: Tensor, *, generator: torch.Generator | None = None, width: int | None = None
+) -> Tensor:
     """For each sample of a class's base domain, a random sample of that class from each other domain.
 
-    No sample is used twice before all of its class and domain have been used.
+    No sample is used twice before all of its class and domain have been used. `width` is as in `match_nearest`.
 
     >>> match_random(torch.tensor([0, 0, 0, 1]), torch.tensor([5, 5, 9, 9]))
     tensor([[ 0,  2],
@@ -20,7 +23,8 @@ def match_random(labels: Tensor, domains: Tensor, *, generator: torch.Generator 
             [-1,  3]])
     """
     labels = readable("labels", _checks.ids("labels", labels))
-    groups = Groups.of(labels, readable("domains", _checks.ids("domains", domains, labels)))
+    domains = readable("domains", _checks.ids("domains", domains, labels))
+    groups = Groups.of(*bundled(labels, domains, width, None if width is None else seed_from(generator)))
     _, heights, starts, counts, first_rows, columns = groups.segments.unbind(1)
 
     def shuffled_within(runs: Tensor) -> Tensor:
@@ -38,16 +42,21 @@ def match_random(labels: Tensor, domains: Tensor, *, generator: torch.Generator 
 
 
 @outside_transforms
-def match_objects(objects: Tensor, domains: Tensor) -> Tensor:
+def match_objects(
+    objects: Tensor, domains: Tensor, *, width: int | None = None, generator: torch.Generator | None = None
+) -> Tensor:
     """One row for each object id, ascending, holding its first sample in each domain. A negative id means unknown.
+
+    `width` is as in `match_nearest`: an object that is in more domains than that gets several rows.
 
     >>> match_objects(torch.tensor([7, 3, 7, -1]), torch.tensor([0, 0, 1, 1]))
     tensor([[ 1, -1],
             [ 0,  2]])
     """
     objects = readable("objects", _checks.ids("objects", objects))
-    names, column = readable("domains", _checks.ids("domains", domains, objects)).unique(return_inverse=True)
-    known = (objects >= 0).nonzero()[:, 0]
+    domains, known = readable("domains", _checks.ids("domains", domains, objects)), (objects >= 0).nonzero()[:, 0]
+    objects, domains = bundled(objects, domains, width, None if width is None else seed_from(generator))
+    names, column = domains.unique(return_inverse=True)
     ids, row = objects[known].unique(return_inverse=True)
     table = objects.new_full((len(ids), len(names)), -1)
     table.view(-1).scatter_reduce_(0, row * len(names) + column[known], known, "amin", include_self=False)

@@ -21,7 +21,7 @@ class CMixup(MixupMethod, flag="c-mixup"):
 
     def setup(self) -> None:
         super().setup()
-        targets = self.data.labels.reshape(len(self.data), -1)
+        targets = self.data.labels.reshape(len(self.data), -1).double()
         self.targets = targets / targets.std(0, correction=0).clamp(min=1e-12) / self.bandwidth
         self.first, self.order = self.targets[:, 0].sort(stable=True)
 

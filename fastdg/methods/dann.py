@@ -10,7 +10,7 @@ from fastdg import grad_reverse, setting
 from fastdg.models import Outputs
 from fastdg.train import Batch, Method
 
-HIDDEN = 256
+HIDDEN, MOST_OUTPUTS = 256, 256  # More domains than that share the outputs, so a step's cost is bounded.
 
 
 class DANN(Method, flag="dann"):
@@ -32,12 +32,16 @@ class DANN(Method, flag="dann"):
             nn.LayerNorm(features.numel(), elementwise_affine=False),
             nn.Linear(features.numel(), HIDDEN),
             nn.ReLU(),
-            nn.Linear(HIDDEN, len(domains)),
+            nn.Linear(HIDDEN, min(len(domains), MOST_OUTPUTS)),
         ).to(features.dtype)
+        self.is_bounded = len(domains) > MOST_OUTPUTS
+        self.discriminator[-1].register_load_state_dict_pre_hook(_take_the_stored_size)
 
     def losses(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
         def error(guesses: Tensor) -> Tensor:
-            return batch.mean(F.cross_entropy(guesses, self.columns[batch.domains], reduction="none"))
+            return batch.mean(
+                F.cross_entropy(guesses, self.columns[batch.domains] % guesses.shape[1], reduction="none")
+            )
 
         scale = self.penalty * math.tanh(5 * batch.progress)  # The paper's ramp, 2 / (1 + exp(-10 p)) - 1.
         if not self.alternate:
@@ -50,4 +54,11 @@ class DANN(Method, flag="dann"):
         return super().losses(batch, outputs) | {"confusion": -scale * error(guesses)}
 
     def skips_modules(self) -> bool:
-        return self.alternate
+        return self.alternate or self.is_bounded  # DDP's wrapper could not follow a change of size.
+
+
+def _take_the_stored_size(layer: nn.Module, weights: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """fastdg 0.1.0 gave every domain an output, and its checkpoints go on that way."""
+    for name, weight in layer.named_parameters():
+        if len(weights[prefix + name]) > MOST_OUTPUTS:
+            weight.data = weight.new_empty(weights[prefix + name].shape)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -77,13 +78,15 @@ class MixupMethod(Method, flag="mixup"):
         their_labels, lam = batch.extras["labels"], batch.extras["lam"]
         # A model's own terms get the label of whichever sample is the larger part.
         labels = torch.where(lam.view(-1, *[1] * (their_labels.dim() - 1)) >= 0.5, batch.labels, their_labels)
-        if self._layer is None:
-            return self.model.training_outputs(batch.x, labels, batch.progress)
-        theirs = output_of(
-            self._layer, lambda: self.model.training_outputs(batch.companions, their_labels, batch.progress)
-        )
-        with mixed_at(self._layer, theirs, lam):
-            return self.model.training_outputs(batch.x, labels, batch.progress)
+        if (layer := self._layer) is None:
+            return batch.through(self.model, self.model.training_outputs, batch.x, labels, batch.progress)
+
+        def mixed(x: Any, labels: Tensor, companions: Any, their_labels: Tensor, lam: Tensor) -> Outputs:
+            theirs = output_of(layer, lambda: self.model.training_outputs(companions, their_labels, batch.progress))
+            with mixed_at(layer, theirs, lam):
+                return self.model.training_outputs(x, labels, batch.progress)
+
+        return batch.through(self.model, mixed, batch.x, labels, batch.companions, their_labels, lam)
 
     def losses(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
         if not self.alpha:

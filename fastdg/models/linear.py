@@ -22,6 +22,7 @@ FOLDS, ITERATIONS = 3, 20
 WIDEST_EXACT, DIRECTIONS = 2048, 512  # Of a wider covariance, only this many principal axes are found.
 MARGIN = 0.03  # of merit
 SCALES = [2 ** (power / 2) for power in range(-10, 3)]
+RANDOM_FEATURES, RIDGES, CURVED = 256, (1.0, 0.1, 0.01, 0.001), 0.95
 
 Head = tuple[Tensor, Tensor]  # weight [outputs, width] and bias [outputs]
 
@@ -117,3 +118,24 @@ def _regularised(x: Tensor, targets: Tensor, outputs: int, total: Callable[[Tens
 
         solver.step(loss)
         yield weight.detach().clone(), bias.detach().clone()
+
+
+def is_curved(x: Tensor, targets: Tensor, domains: Tensor) -> bool:
+    """Whether random ReLU features of `x` predict `targets` `[n, outputs]` better than `x`, in new domains."""
+    x = ((x - x.mean(0)) / x.std(0, correction=0).clamp(min=1e-12)).clamp(-5, 5).double()
+    weights = torch.randn(x.shape[1] + 1, RANDOM_FEATURES, generator=generator_for("curved"), dtype=x.dtype)
+    hidden = (x @ weights[1:] / x.shape[1] ** 0.5 + weights[0] / 2).relu()
+
+    def error(inputs: Tensor) -> float:
+        totals = torch.zeros(len(RIDGES), dtype=x.dtype)
+        for held in _folds(domains):
+            known, answers = inputs[~held], targets[~held].double()
+            centred = known - known.mean(0)
+            variances, axes = torch.linalg.eigh(centred.T @ centred / len(known))
+            along, new = axes.T @ centred.T @ answers / len(known), (inputs[held] - known.mean(0)) @ axes
+            for place, ridge in enumerate(RIDGES):
+                guesses = new @ (along / (variances[:, None] + ridge)) + answers.mean(0)
+                totals[place] += (guesses - targets[held]).square().sum()
+        return float(totals.min())
+
+    return error(torch.cat([x, hidden], 1)) < CURVED * error(x)

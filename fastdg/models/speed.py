@@ -1,12 +1,15 @@
-"""Two ways to make a user's model faster for a while, without changing what it computes or how it is saved."""
+"""Ways to make a user's model faster or smaller for a while, without changing what it computes or how it is saved."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+
+from fastdg.pieces import in_pieces
 
 
 def plain_convolutions(modules: Iterable[nn.Module | nn.Parameter]) -> list[nn.Parameter]:
@@ -66,3 +69,15 @@ class Compiled:
 
     def _count_hooks(self) -> int:
         return sum(len(part._forward_hooks) + len(part._forward_pre_hooks) for part in self.parts)
+
+
+@contextmanager
+def bounded(module: nn.Module, size: int) -> Iterator[None]:
+    """Whoever calls the module meanwhile, at most `size` samples are in it at once."""
+    before = module._compiled_call_impl
+    call = before or module._call_impl
+    module._compiled_call_impl = lambda *inputs, **options: in_pieces(partial(call, **options), module, inputs, size)
+    try:
+        yield
+    finally:
+        module._compiled_call_impl = before

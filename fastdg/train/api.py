@@ -48,7 +48,8 @@ def fit(
 
     Under torchrun, or once a process group is started, every rank calls it with the same arguments and they share
     the work. The global random state is left alone. If the loss becomes NaN or infinite for good, it raises
-    FloatingPointError, and the model has its best weights up to then.
+    FloatingPointError, and the model has its best weights up to then. With `out`, SIGTERM writes a checkpoint at the
+    next step and raises SystemExit.
 
     Args:
         model: it is moved to `device` and stays there.
@@ -102,6 +103,7 @@ def evaluate(
     measures: bool = False,
     group: "dist.ProcessGroup | None" = None,
     workers: int | None = None,
+    micro_batch: int | None = None,
 ) -> dict[str, Any]:
     """Score `model` on `data`, on the model's device, in eval mode and without autocast.
 
@@ -109,9 +111,12 @@ def evaluate(
     A metric that the data cannot support is None. Classification also has `worst_group_accuracy`, where a group is
     one class in one domain, and `measures` adds those of invariance (`ip_adp`, `ip_kl`) and, where objects are known,
     of how the features rank them. With `group`, its ranks share the samples, and each gets the whole result.
+    `micro_batch` bounds the inputs in the network at once.
     """
     _check_model_and_data(model, data)
-    seen = observe(model, data, replace(Runtime.of(model, workers), ranks=Ranks.of(group)), measures)
+    Settings(micro_batch=micro_batch)  # which checks it
+    runtime = replace(Runtime.of(model, workers), ranks=Ranks.of(group), micro_batch=micro_batch)
+    seen = observe(model, data, runtime, measures)
     return seen.scores() | (seen.measures() if measures else {})
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import tee
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastdg._numeric import widened
 from fastdg._random import seed_for
@@ -18,7 +18,10 @@ from fastdg.data import DomainDataset
 from fastdg.data.loading import Pick
 from fastdg.data.transfer import map_tensors, send_together
 from fastdg.objectives import OBJECTIVES
+from fastdg.pieces import in_pieces
 from fastdg.train.runtime import Runtime
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,12 @@ class Batch:
     def present_domains(self) -> Tensor:
         """`[k]`: the domains that any rank has in this step, ascending."""
         return self._sorting_on_device["present"]
+
+    def through(self, model: nn.Module, function: Callable[..., T], *inputs: Any) -> T:
+        """`function(*inputs)`, a forward pass of `model` on the samples, in pieces if the run has a `micro_batch`."""
+        size = self.runtime.micro_batch
+        result: T = function(*inputs) if size is None else in_pieces(function, model, inputs, size)
+        return result
 
     def by_domain(self) -> Iterator[Batch]:
         """A batch, without extras, for each of `present_domains`."""

@@ -17,8 +17,8 @@ from fastdg.models.modes import mode
 from fastdg.objectives import CLASSIFICATION, OBJECTIVES
 from fastdg.train.runtime import Runtime
 
-BATCH_SIZE = 128
 MOST_IN_DETAIL = 10_000  # samples whose logits and features are kept
+MOST_LOGITS = 1024  # of each; of more classes, an even selection
 MOST_FEATURES = 1 << 28  # of those samples together; beyond it none is kept
 MOST_SCORES = 1 << 25  # samples times classes; beyond it they are not all kept, and a metric that needs them is None
 
@@ -59,11 +59,15 @@ def observe(model: Classifier, data: DomainDataset, runtime: Runtime, detail: bo
     latest: list[Tensor] = []
     parts: list[tuple[Tensor, ...]] = []
     with model.featurizer.register_forward_hook(lambda *call: latest.append(call[-1]) if detail else None):
-        batches = runtime.ranks.share(len(data)).split(BATCH_SIZE)
+        batches = runtime.ranks.share(len(data)).split(runtime.inference_batch)
         for outputs, samples in zip(infer(model, data, runtime), batches, strict=True):
             columns = {"targets": objective.targets(data.labels[samples]), "keep": chosen[samples].nonzero()[:, 0]}
             targets, keep = send_together(columns, outputs.device).values()
-            logits = outputs[keep].unsqueeze(-1).flatten(1) if detail else outputs.new_empty(0, 0)
+            logits = (
+                outputs[keep].unsqueeze(-1).flatten(1)[:, :: -(-len(data.classes) // MOST_LOGITS)].clone()
+                if detail
+                else outputs.new_empty(0, 0)
+            )
             # Features for each position of a padded batch are as wide as its longest sample.
             usable = latest and isinstance(latest[-1], Tensor) and (data.collate is None or latest[-1].dim() <= 2)
             usable = usable and latest[-1].shape[1:].numel() * min(len(data), MOST_IN_DETAIL) <= MOST_FEATURES
@@ -89,7 +93,9 @@ def infer(module: nn.Module, data: DomainDataset, runtime: Runtime) -> Iterator[
     share = runtime.ranks.share(len(data))
     bar = tqdm(desc="inference", total=len(share), unit="sample", leave=False, disable=runtime.hide_progress, delay=1)
     with mode(module, training=False), bar:
-        for x in runtime.loader.in_order(data.subset(share if len(share) else torch.tensor([0])), BATCH_SIZE):
+        for x in runtime.loader.in_order(
+            data.subset(share if len(share) else torch.tensor([0])), runtime.inference_batch
+        ):
             with torch.no_grad(), runtime.autocast():
                 outputs = module(x)
             bar.update(len(outputs))

@@ -20,7 +20,9 @@ def check_head(model: Classifier, data: DomainDataset) -> None:
 
 
 def start_head(model: Classifier, data: DomainDataset, runtime: Runtime) -> None:
-    most = min(MOST_SAMPLES, MOST_VALUES // first_output(model.featurizer, data, runtime).numel())
+    most = min(
+        MOST_SAMPLES, MOST_VALUES // max(first_output(model.featurizer, data, runtime).numel(), 5 * len(data.classes))
+    )
     sample = data.subset(torch.randperm(len(data), generator=generator_for("head"))[:most])
     features = runtime.ranks.joined(torch.cat(list(infer(model.featurizer, sample, runtime)))).cpu().float()
     if not features.isfinite().all():

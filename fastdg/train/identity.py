@@ -16,6 +16,7 @@ from fastdg.data.transfer import tensors_in
 
 MAY_CHANGE = {
     "compile",
+    "micro_batch",
     "device",
     "data",
     "tag",
@@ -44,7 +45,8 @@ def of_run(config: dict[str, Any], model: nn.Module, parts: dict[str, DomainData
 
 
 def require_resumable(saved: dict[str, Any], now: dict[str, Any]) -> None:
-    """As `require_same`, except that a run at a constant rate may be given more epochs."""
+    """As `require_same`, except that the ranks may change, and a run at a constant rate may be given more epochs."""
+    saved = saved | {"ranks": now["ranks"]}
     if all(side["schedule"] in (None, "constant") for side in (saved, now)):
         saved = saved | {"schedule": now["schedule"], "epochs": max(saved["epochs"], now["epochs"])}
     elif saved["epochs"] < now["epochs"] and saved["schedule"] == now["schedule"]:

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from tqdm.auto import tqdm
 from fastdg import _random
 from fastdg.models.averaging import TailAverage
 from fastdg.models.modes import mode
-from fastdg.models.speed import Compiled
+from fastdg.models.speed import Compiled, bounded
 from fastdg.train.batches import Batch, load_batches
 from fastdg.train.checkpoint import numbers_in
 from fastdg.train.identity import plain, require_same
@@ -49,6 +50,9 @@ class Loop:
         self.schedules: list[LRScheduler] | None = None
         featurizer = getattr(self.trained, "featurizer", method.model.featurizer)
         self.compiled = Compiled(featurizer).in_use if self.settings.compile else nullcontext
+        self.bounded = (
+            partial(bounded, featurizer, self.settings.micro_batch) if self.settings.micro_batch else nullcontext
+        )
         self.saved_groups: list[dict[str, float]] = []
         if stage.epochs:
             named = stage.optimizers or {"main": self.trained.parameters()}
@@ -95,6 +99,7 @@ class Loop:
                 torch.enable_grad(),
                 bar,
                 self.compiled(),
+                self.bounded(),
                 self.timing.of("steps"),
             ):
                 for batch in bar:

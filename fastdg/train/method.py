@@ -117,7 +117,7 @@ class Method:
         return 64
 
     def forward(self, batch: Batch) -> Outputs:
-        return self.model.training_outputs(batch.x, batch.labels, batch.progress)
+        return batch.through(self.model, self.model.training_outputs, batch.x, batch.labels, batch.progress)
 
     def losses(self, batch: Batch, outputs: Outputs) -> Terms:
         """The named terms of the loss, already weighted. By default there is only the objective's."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import os
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
@@ -112,33 +111,3 @@ class Ranks:
         for tensor in chain(() if buffers_only else module.parameters(), module.buffers()):
             dist.broadcast(dense := tensor.detach().contiguous(), group=self.group, group_src=0)
             tensor.detach().copy_(dense)
-
-
-class SharedClock:
-    """Tells every rank, at the same step, that a time has passed on the first one.
-
-    Asking the first rank waits for the device, so it also says how many steps may go by before the next question.
-    """
-
-    FIRST_QUESTION = 50  # steps
-
-    def __init__(self, ranks: Ranks) -> None:
-        self.ranks, self.asked_at = ranks, time.monotonic()
-        self.interval = self.steps_left = self.FIRST_QUESTION
-
-    def has_passed(self, deadline: float) -> bool:
-        """Every rank calls it once a step."""
-        if self.ranks.group is None:
-            return time.monotonic() >= deadline
-        self.steps_left -= 1
-        if self.steps_left:
-            return False
-        passed, self.interval = self.ranks.on_first(lambda: self._answer(deadline))
-        self.steps_left = self.interval
-        return passed
-
-    def _answer(self, deadline: float) -> tuple[bool, int]:
-        now = time.monotonic()
-        steps_to_go = self.interval * (deadline - now) / max(now - self.asked_at, 1e-6)
-        self.asked_at = now
-        return now >= deadline, max(self.FIRST_QUESTION, int(steps_to_go / 2))

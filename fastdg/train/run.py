@@ -4,7 +4,7 @@ import copy
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from fastdg import _backends
 from fastdg._settings import defaults_of
 from fastdg._trials import try_kernels
 from fastdg.data.dataset import DomainDataset, with_classes
-from fastdg.data.loading import is_rendered
+from fastdg.data.loading import is_rendered, require_divisible
 from fastdg.models import Classifier
 from fastdg.models.averaging import SWAD, TailAverage
 from fastdg.models.blueprint import Blueprint
@@ -28,11 +28,11 @@ from fastdg.train.evaluation import Observed, first_output, fixed_sample, output
 from fastdg.train.head import check_head, start_head
 from fastdg.train.loop import Loop, leaves_parameters_unused
 from fastdg.train.method import Context, Method, stages_of, start
-from fastdg.train.ranks import SharedClock
 from fastdg.train.rundir import MODEL, RESULTS, RunDirectory
 from fastdg.train.runtime import Runtime
 from fastdg.train.selection import Record, Selection
 from fastdg.train.settings import Settings
+from fastdg.train.stopping import Alarm, Terminated
 from fastdg.train.timing import Timing
 
 Callback = Callable[[Record], object]
@@ -64,6 +64,7 @@ class Run:
         self.callbacks = list(callbacks)
         if not all(map(callable, self.callbacks)):
             raise TypeError("callbacks must be functions of a record")
+        runtime = replace(runtime, micro_batch=settings.micro_batch)
         self.model, self.runtime, self.ranks = model.to(runtime.device), runtime, runtime.ranks
         self.history: list[Record] = []
         self.best: Record | None = None
@@ -92,6 +93,8 @@ class Run:
                 check_head(model, data)
             self.method = start(method, model, Context(self.settings, runtime, trained_on))
             self.stages = deque(stages_of(self.method))
+            if settings.micro_batch:
+                require_divisible(self.data)
             probe = partial(leaves_parameters_unused, model, self._first_outputs)
             self.search_for_unused = self.ranks.world > 1 and probe()
             # A user's own optimiser might `view` the weights.
@@ -100,7 +103,7 @@ class Run:
             runtime.loader.channels_last = self.channels_last
         self.relaid: list[torch.nn.Parameter] = []  # the model's weights that are channels-last while it trains
         self.loop: Loop | None = None
-        self.position, self.saved_at, self.clock = 0, time.monotonic(), SharedClock(self.ranks)
+        self.position, self.alarm = 0, Alarm()
         self.best_weights = _snapshot(model)
 
     def _describe(self, method: Method, val: object, described: dict[str, Any], defaults: dict[str, Any]) -> None:
@@ -143,6 +146,11 @@ class Run:
         for _ in range(saved["stage"]):
             self.stages.popleft()
         self.position, self.loop = saved["stage"], self._next_loop()
+        if saved["identity"].get("ranks", 1) != self.ranks.world:  # The batches differ, so the epoch starts again.
+            saved["loop"] |= {"step": 0, "random": None, "losses": (0, {})}
+            saved["loop"]["groups"] = [
+                {k: v for k, v in group.items() if k != "lr"} for group in saved["loop"]["groups"]
+            ]
         self.loop.load_state_dict(saved["loop"])
         self.model.load_state_dict(saved["model"])
         self.history, self.best, self.best_weights = saved["history"], saved["best"], saved["best_weights"]
@@ -172,17 +180,24 @@ class Run:
             if self.settings.fit_head and self.loop is None:  # A resumed run has its head.
                 with self.runtime.seeded(self.settings.seed, "head"):
                     start_head(self.model, self.method.data, self.runtime.for_evaluation())
-            while self.loop or self.stages:
-                if self.loop is None:
-                    self.loop = self._next_loop()
-                    self.loop.begin()
-                while self.loop.epoch < self.loop.stage.epochs and not self._stops_early(self.loop):
-                    self._epoch(self.loop)
-                self.position, self.loop = self.position + 1, None  # A finished stage's modules are freed.
+            with nullcontext() if self.path is None else self.alarm.listening(self.ranks):
+                self._train_stages()
+        except torch.OutOfMemoryError as error:
+            advice = "--micro-batch N (micro_batch=N) bounds the inputs in the network at once, with the same gradient"
+            raise torch.OutOfMemoryError(f"{self.runtime.device} is out of memory; {advice}") from error
         finally:
             self.loop = None
             set_layout(self.relaid, torch.contiguous_format)
             self.model.load_state_dict(self.best_weights)
+
+    def _train_stages(self) -> None:
+        while self.loop or self.stages:
+            if self.loop is None:
+                self.loop = self._next_loop()
+                self.loop.begin()
+            while self.loop.epoch < self.loop.stage.epochs and not self._stops_early(self.loop):
+                self._epoch(self.loop)
+            self.position, self.loop = self.position + 1, None  # A finished stage's modules are freed.
 
     def _prepare_device(self) -> None:
         runtime = self.runtime
@@ -236,10 +251,15 @@ class Run:
         self.write(lambda directory: directory.write_history(self.history))
         for callback in self.callbacks if self.ranks.rank == 0 else ():
             callback(copy.deepcopy(record))
+        if self.path is not None and self.alarm.ask(self.settings.checkpoint_minutes)[1]:
+            raise Terminated
 
     def _save_if_due(self, loop: Loop) -> None:
-        if self.path is not None and self.clock.has_passed(self.saved_at + 60 * self.settings.checkpoint_minutes):
+        due, signalled = (False, False) if self.path is None else self.alarm.ask(self.settings.checkpoint_minutes)
+        if due or signalled:
             self._save(loop)
+        if signalled:
+            raise Terminated
 
     def _save(self, loop: Loop) -> None:
         if self.path is None:
@@ -256,7 +276,7 @@ class Run:
             "timing": self.timing.so_far(),
         }
         self.write(lambda directory: directory.write_checkpoint(contents))
-        self.saved_at = time.monotonic()
+        self.alarm.saved_at = time.monotonic()
 
     def train_and_score(
         self, blueprint: Blueprint, test: DomainDataset | None = None, frozen: dict[str, Tensor] | None = None

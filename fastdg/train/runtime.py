@@ -15,6 +15,7 @@ from fastdg._settings import check_number
 from fastdg.data.loading import Loader
 from fastdg.train.ranks import Ranks, launched
 
+INFERENCE_BATCH = 128
 PRECISIONS = {
     "float32": torch.float32,
     "bfloat16": torch.bfloat16,
@@ -30,6 +31,11 @@ class Runtime:
     loader: Loader  # which knows the device, and the dtype of the weights and so of the inputs
     precision: torch.dtype = torch.float32  # of autocast; float32 turns it off
     ranks: Ranks = field(default_factory=Ranks)
+    micro_batch: int | None = None
+
+    @property
+    def inference_batch(self) -> int:
+        return min(INFERENCE_BATCH, self.micro_batch or INFERENCE_BATCH)
 
     @property
     def device(self) -> torch.device:

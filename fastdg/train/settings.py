@@ -26,6 +26,9 @@ class Settings:
     batch_size: int | None = setting(
         None, "for each rank: 64 samples, unless the method has a default or a unit of its own", at_least=1
     )
+    micro_batch: int | None = setting(
+        None, "the most inputs in the network at once; the gradient stays the whole batch's", at_least=1
+    )
     lr: float = setting(1e-3, "AdamW's learning rate", search=(1e-4, 1e-2), log=True, above=0)
     head_lr: float | None = setting(None, "the same for the model's head, if it differs", above=0)
     weight_decay: float = setting(0.01, "AdamW's weight decay", search=(1e-3, 1.0), log=True, at_least=0)

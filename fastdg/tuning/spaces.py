@@ -18,7 +18,16 @@ RATE = "training.lr"
 # These say where and how a run computes, and not what it learns.
 CIRCUMSTANCES = {
     "data": ("cache", "cache_dir", "check_inputs"),
-    "training": ("device", "workers", "memory_gib", "checkpoint_minutes", "compile", "tensorboard", "tag"),
+    "training": (
+        "device",
+        "workers",
+        "memory_gib",
+        "micro_batch",
+        "checkpoint_minutes",
+        "compile",
+        "tensorboard",
+        "tag",
+    ),
 }
 
 Space = dict[str, Range | Sequence[Any]]  # by key, such as "method.penalty"

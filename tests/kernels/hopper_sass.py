@@ -3,7 +3,7 @@
 import json
 
 from bench.compile_for_gpu import dump, pretend_gpu
-from fastdg.kernels import _launch, logsumexp
+from fastdg.kernels import _launch, nearest
 
 
 def print_sass(kernel, grid, *args, **options):
@@ -12,4 +12,4 @@ def print_sass(kernel, grid, *args, **options):
 
 pretend_gpu(90)
 _launch.launch, _launch.is_hopper = print_sass, lambda device: True
-next(logsumexp.examples(hopper=True)).run()
+next(nearest.examples(hopper=True)).run()

@@ -1,13 +1,12 @@
 """Prints how many variants Triton would compile as each op meets one width after another. Needs no interpreter."""
 
 import json
-from functools import partial
 
 import torch
 import triton
 
 from bench.compile_for_gpu import pretend_gpu
-from fastdg.kernels import _launch, coral, infonce, logsumexp, nearest
+from fastdg.kernels import _launch, coral, infonce, nearest
 
 keys = set()
 
@@ -34,11 +33,6 @@ def search(width):
     nearest.search(torch.empty(256, width), torch.empty(128), torch.tensor([[0, 64, 64, 64]]))
 
 
-def half_step(width):
-    points = partial(_launch.shaped, dtype=torch.float32)
-    logsumexp.logsumexp(points(300, width), points(200, width), points(200), scale=20.0)
-
-
 pretend_gpu(86)
 triton.knobs.runtime.jit_cache_hook = note_instead_of_compiling
 _launch.launch = lambda kernel, grid, *args, **options: kernel.warmup(*args, grid=grid, **options)
@@ -49,6 +43,5 @@ counts = {
     "gram coral": new_variants(run(coral, (96,), "gram"), [512, 768, 1280, 2048]),
     "covariance coral": new_variants(run(coral, (65536,)), [512, 64, 256, 768]),
     "search": new_variants(search, [512, 32, 96, 2048]),
-    "half-step": new_variants(half_step, [512, 19, 100, 2048]),
 }
 print(json.dumps(counts))

@@ -80,3 +80,42 @@ def test_a_bad_value_is_found_in_any_row_though_the_search_does_the_checking(lon
         features[row, 4] = value
         with pytest.raises(ValueError, match=rf"in 1 rows, starting with \[{row}\]"):
             fastdg.match_nearest(features, labels, domains)
+
+
+def test_approximate_search_is_exact_where_an_index_would_not_be_quicker(faiss_device, monkeypatch):
+    from fastdg.matching._nearest_ivf import Index
+
+    built, init, said = [], Index.__init__, []
+    monkeypatch.setattr(Index, "__init__", lambda *args: built.append(init(*args)))
+    inputs = [x.to(faiss_device) for x in (randn(4800, 48), torch.arange(4800) // 1200, torch.arange(4800) % 2)]
+    assert torch.equal(
+        fastdg.match_nearest(*inputs, approximate=True, on_recall=said.append), fastdg.match_nearest(*inputs)
+    )
+    assert said == [1] and len(built) == 2
+
+
+@pytest.mark.parametrize("name", ["random", "nearest", "balanced", "objects"])
+def test_a_narrow_table_has_bounded_rows_of_one_class_and_gives_every_sample_its_chance(name):
+    features, labels, domains = randn(600, 4), randint(5, 600, seed=1), randint(40, 600, seed=2)
+    inputs = (labels, domains) if name in ("random", "objects") else (features, labels, domains)
+    match, seen = getattr(fastdg, f"match_{name}"), []
+    for seed in (0, 0, 1, 2, 3, 4):
+        seen.append(table := match(*inputs, width=6, generator=torch.Generator().manual_seed(seed)))
+        assert table.shape[1] == 6 and (table >= 0).sum(1).min() >= 5
+        for row in table:
+            assert len(labels[row[row >= 0]].unique()) == 1 and len(domains[row[row >= 0]].unique()) == (row >= 0).sum()
+    assert torch.equal(seen[0], seen[1]) and not torch.equal(seen[0], seen[2])
+    groups = len((labels * 40 + domains).unique())
+    assert len(torch.cat(seen).unique()) > 0.97 * (groups if name == "objects" else 600)
+    if name == "nearest":
+        for row in (row[row >= 0] for row in table):
+            own = [((labels == labels[i]) & (domains == domains[i])).nonzero()[:, 0] for i in row]
+            assert any(
+                all(
+                    some[(features[some] - features[base]).norm(dim=1).argmin()] == i
+                    for some, i in zip(own, row, strict=True)
+                )
+                for base in row
+            )
+    if name != "random":
+        assert torch.equal(match(*inputs, width=40), match(*inputs))

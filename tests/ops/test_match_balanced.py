@@ -1,13 +1,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_near, need, randint, randn
+from helpers import need, randint, randn
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fastdg
 from fastdg import reference
-from fastdg.matching import _assign
+from fastdg.matching import _assign, _shortlists
+from fastdg.matching._source import Source
 
 pytest.importorskip("scipy")
 each_backend = pytest.mark.parametrize("backend", ["native", "triton", "torch"])
@@ -79,20 +80,26 @@ def test_equal_features_end_in_a_balanced_table(monkeypatch):
         fastdg.match_balanced(torch.full((500, 3), torch.nan), labels, domains)
 
 
-@each_backend
-@pytest.mark.parametrize(("rows", "columns", "width"), [(1, 1, 1), (263, 197, 43), (70, 5, 300)])
-def test_a_half_step_is_the_log_sum_exp(backend, rows, columns, width, device):
-    a, b, bias = (
-        F.normalize(randn(rows, width)),
-        F.normalize(randn(columns, width, seed=1)),
-        100 * randn(columns, seed=2),
-    )
-    got = _assign.logsumexp_on(backend)(*(x.to(need(backend, device)) for x in (a, b, bias)), 100.0)
-    assert_near(got, (100 * a.double() @ b.double().T + bias).logsumexp(1), 1e-6)
+@pytest.mark.parametrize("count", [90, 61])
+def test_a_class_that_does_not_fit_is_fetched_a_block_at_a_time(count, monkeypatch):
+    sizes, fetch = [], Source.fetch
+    monkeypatch.setattr(Source, "fetch", lambda source, index: sizes.append(len(index)) or fetch(source, index))
+    objects = torch.cat([torch.arange(90), torch.arange(90), torch.arange(count)])
+    labels, domains = torch.zeros_like(objects), torch.arange(len(objects)) // 90
+    features = randn(90, 24)[objects] + 0.2 * randn(len(objects), 24, seed=1) + 100 * domains[:, None]
+    table = fastdg.match_balanced(features, labels, domains, memory_gib=40 * 24 * 16 / 2**30)
+    assert_balanced(table, labels, domains)
+    assert max(sizes) <= 20 and (objects[table[:count]] == torch.arange(count)[:, None]).float().mean() > 0.97
 
 
-def test_a_half_step_at_each_vector_width(vector_width, threads):
-    a, b, bias = randn(600, 131), randn(401, 131, seed=1), randn(401, seed=2)
-    assert_near(
-        _assign.logsumexp_on("native")(a, b, bias, 0.3), (0.3 * a.double() @ b.double().T + bias).logsumexp(1), 1e-6
-    )
+def test_a_large_group_costs_few_searches(monkeypatch):
+    pairs, search = [], _shortlists.exact_search("torch")
+
+    def counted(features, groups):
+        pairs.append(int((groups.segments[:, 1] * groups.segments[:, 3]).sum()))
+        search(features, groups)
+
+    monkeypatch.setattr(_shortlists, "exact_search", lambda backend: counted)
+    labels, domains = torch.zeros(5000).long(), torch.arange(5000) % 2
+    assert_balanced(fastdg.match_balanced(randn(5000, 16), labels, domains), labels, domains)
+    assert 0 < sum(pairs) < 3.5 * 2500**2

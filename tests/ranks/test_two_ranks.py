@@ -9,6 +9,10 @@ import pytest
 import torch
 from helpers import child_environment
 from ranks import cases, training
+from steps import around_steps
+from toys import toy
+
+import fastdg
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 ENVIRONMENT = child_environment(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
@@ -46,6 +50,15 @@ def test_ddp_searches_for_unused_parameters_only_if_the_model_has_one(shared):
     for results in shared:
         assert [name for name, searches in results["searches"].items() if any(searches)] == ["spare parameter"]
         assert results["searches"]["erm"] == [False]
+
+
+def test_sigterm_stops_both_ranks_and_one_process_goes_on_from_the_start_of_that_epoch(shared):
+    (first, folder), (second, _) = (results["terminated"] for results in shared)
+    assert first == second == [0, 1, 2, 3, 4]
+    steps, options = [], {"batch_size": 6, "val": 0, "schedule": "cosine", "device": "cpu"}
+    with around_steps(lambda take_step, stage, step: steps.append(step) or take_step()):
+        history = fastdg.fit(*toy(), fastdg.ERM(), 3, **options, out=folder, resume=True)
+    assert steps == [*range(6, 18)] and [record["epoch"] for record in history] == [1, 2, 3]
 
 
 def torchrun(folder, *flags):

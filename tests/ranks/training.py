@@ -1,11 +1,13 @@
 """The cases of cases.py that train: every registered method, and the models and options that are hard on ranks."""
 
+import os
+import signal
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from steps import batch_of
+from steps import around_steps, batch_of
 from torch import nn
 from toys import EVERY_METHOD, REGISTERED, batch_size_for, documented_methods, figures, noisy, toy, whole_and_resumed
 
@@ -105,6 +107,28 @@ def frozen_case(group, folder):
     return fastdg.load(folder / "run").state_dict()
 
 
+def many_domains():
+    model, data = toy(count=120)
+    return model, fastdg.DomainDataset(data.x, data.labels, torch.arange(120) // 6)
+
+
+def terminated_case(group, folder):
+    """Only the second rank is signalled, and both stop at that step. Returns their steps."""
+    steps = []
+
+    def signal_at_the_fifth(take_step, stage, step):
+        steps.append(step)
+        take_step()
+        if step == 4 and group.rank() == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with around_steps(signal_at_the_fifth), pytest.raises(SystemExit):
+        fastdg.fit(
+            *toy(), fastdg.ERM(), 3, batch_size=6, val=0, schedule="cosine", device="cpu", out=folder / "terminated"
+        )
+    return steps, str(folder / "terminated")
+
+
 LIKE_ONE_PROCESS = {
     "frozen": frozen_case,
     "means": partial(means_case, [0, 30, 1, 31, 2, 14, 3]),
@@ -133,4 +157,11 @@ for name in ("mixup", "lisa"):
     LIKE_ONE_PROCESS[f"fit-{name}-gaps"] = partial(fit_case, REGISTERED[name], problem=partial(toy, "multilabel", 37))
 for name, method in documented_methods().items():
     LIKE_ONE_PROCESS[f"fit-{name}"] = partial(fit_case, method)
-OTHERS = RESUMED | {"searches": searches_case}
+for name in ("matchdg", "coral", "andmask", "manifold mixup"):
+    LIKE_ONE_PROCESS[f"fit-{name}-micro"] = partial(fit_case, EVERY_METHOD[name], micro_batch=2)
+LIKE_ONE_PROCESS["fit-Spare-micro"] = partial(fit_case, fastdg.ERM(), problem=partial(toy, extra=Spare), micro_batch=2)
+for matching in ("nearest", "balanced"):
+    method = fastdg.MatchDG(contrastive_epochs=1, matching=matching)
+    LIKE_ONE_PROCESS[f"fit-{matching}-narrow"] = partial(fit_case, method, problem=many_domains)
+
+OTHERS = RESUMED | {"searches": searches_case, "terminated": terminated_case}

@@ -12,16 +12,16 @@ from fastdg.methods import METHODS
 def wide(tmp_path):
     """Classes that differ along directions of little variance, which gradient steps are slow to find."""
     rng = np.random.default_rng(0)
-    labels, domains = np.arange(900) % 3, np.arange(900) // 300
-    x = rng.normal(size=(900, 120)) + 0.25 * rng.normal(size=(3, 120))[labels]
-    x += rng.normal(size=(900, 5)) @ rng.normal(size=(5, 120)) + 40
+    labels, domains = np.arange(2400) % 3, np.arange(2400) // 800
+    x = rng.normal(size=(2400, 120)) + 0.25 * rng.normal(size=(3, 120))[labels]
+    x += rng.normal(size=(2400, 5)) @ rng.normal(size=(5, 120)) + 40
     np.savez(tmp_path / "d.npz", x=x.astype(np.float32), y=labels, domain=domains)
     rivals = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.1), LogisticRegression(max_iter=500)
-    best = max(rival.fit(x[:600] - 40, labels[:600]).score(x[600:] - 40, labels[600:]) for rival in rivals)
+    best = max(rival.fit(x[:1600] - 40, labels[:1600]).score(x[1600:] - 40, labels[1600:]) for rival in rivals)
     return {"source": str(tmp_path / "d.npz"), "test_domains": [2]}, best
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name in METHODS if "classification" in METHODS[name].objectives])
 def test_every_methods_default_on_vectors_is_as_good_as_a_linear_model(method, wide, tmp_path):
     data, best = wide
     results = fastdg.Experiment(data, method=method, training={"device": "cpu"}).run(tmp_path / "run")

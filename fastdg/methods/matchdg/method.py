@@ -1,7 +1,7 @@
 """The two phases."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from fastdg import match_balanced, match_distance, match_infonce, match_nearest, match_objects, match_random, setting
+from fastdg.data.sampling import Steps, in_batches
 from fastdg.matching.nearest import check_approximate
 from fastdg.methods.matchdg.embedding import embed
 from fastdg.methods.matchdg.overlap import match_measures
-from fastdg.methods.matchdg.rows import MatchedDraw, by_row, narrowed, rows_within
+from fastdg.methods.matchdg.rows import WIDEST_ROW, MatchedDraw, by_row, narrowed, row_order, rows_within
 from fastdg.models import Outputs
 from fastdg.train import Batch, Method, Stage
 
@@ -59,15 +60,15 @@ class MatchDG(Method, flag="matchdg"):
                 check_approximate("auto", self.context.runtime.device)
             except RuntimeError as error:
                 raise ValueError(str(error)) from error
-        strata = data.strata
+        strata, self.width = data.strata, WIDEST_ROW if len(domains) > WIDEST_ROW else None
         if self.matching == "objects":
             if data.objects is None:
                 raise ValueError("matching by objects needs each sample's object, and this data has none")
-            table = match_objects(data.objects, data.domains)
+            table = match_objects(data.objects, data.domains, width=self.width)
         elif strata is None:
             raise ValueError(f"MatchDG matches samples within classes, so {data.objective} data must be given strata")
         else:
-            table = match_random(strata, data.domains)
+            table = match_random(strata, data.domains, width=self.width)
         if not ((table >= 0).sum(dim=1) > 1).any():
             shared = "object" if self.matching == "objects" else "class"
             raise ValueError(f"MatchDG has nothing to match: no {shared} is in two training domains")
@@ -98,10 +99,19 @@ class MatchDG(Method, flag="matchdg"):
         )
         return [phase_1]
 
-    def _rows_alone(self, batch_size: int, generator: torch.Generator) -> list[MatchedDraw]:
+    def _rows_alone(self, batch_size: int, generator: torch.Generator) -> Sequence[MatchedDraw]:
+        table, rows = self._rows(batch_size, generator, least=0)
+        return Steps(range(len(rows)), lambda step: self._draw(table.new_empty(0), table[rows[step]]))
+
+    def _rows(self, batch_size: int, generator: torch.Generator, least: int) -> tuple[Tensor, Sequence[Tensor]]:
+        """The table, and each step's rows of it. They hold `least` entries or more."""
         table = narrowed(self.state["table"], generator)
-        rows = table[torch.randperm(len(table), generator=generator)]
-        return [self._draw(rows.new_empty(0), some) for some in rows.split(batch_size)]
+        if self.width and self.state["table"].shape[1] <= self.width:
+            # Such a table's length changes with each update, and an epoch's must not.
+            count = -(-len(self.data) // self.width)
+            order = torch.cat([torch.randperm(len(table), generator=generator) for _ in range(-(-count // len(table)))])
+            return table, in_batches(order[:count], batch_size)
+        return table, row_order(table, batch_size, least, generator)
 
     def _contrast(self, featurizer: nn.Module, batch: Batch) -> dict[str, Tensor]:
         features = featurizer(batch.x).flatten(1)
@@ -117,6 +127,7 @@ class MatchDG(Method, flag="matchdg"):
 
     def _match(self, featurizer: nn.Module) -> Tensor:
         features, strata, domains, where, memory_gib = embed(featurizer, self.strata, self.context)
+        where |= {"memory_gib": memory_gib, "width": self.width}
         if self.matching == "balanced":
             return match_balanced(features, strata, domains, **where)
         return match_nearest(
@@ -124,7 +135,6 @@ class MatchDG(Method, flag="matchdg"):
             strata,
             domains,
             approximate=self.approximate,
-            memory_gib=memory_gib,
             on_recall=lambda recall: self.state.update(recall=torch.tensor(recall)),
             **where,
         )
@@ -132,14 +142,17 @@ class MatchDG(Method, flag="matchdg"):
     def default_batch_size(self) -> int:
         return rows_within(self.state["table"], most_rows=16, most_inputs=96)
 
-    def draws(self, batch_size: int, generator: torch.Generator) -> list[MatchedDraw]:
+    def draws(self, batch_size: int, generator: torch.Generator) -> Sequence[MatchedDraw]:
         """Phase 2. Each step takes some rows of the table, and an even share of all training samples."""
-        table, rows = narrowed(self.state["table"], generator), list[Tensor]()
         # Where few objects are known the table is short: go through it again, or steps would take too many samples.
-        while len(rows) * batch_size * table.shape[1] < len(self.data):
-            rows += torch.randperm(len(table), generator=generator).split(batch_size)
-        samples = torch.randperm(len(self.data), generator=generator).tensor_split(len(rows))
-        return [self._draw(some, table[picked]) for some, picked in zip(samples, rows, strict=True)]
+        table, rows = self._rows(batch_size, generator, least=len(self.data))
+        samples, (each, longer) = torch.randperm(len(self.data), generator=generator), divmod(len(self.data), len(rows))
+
+        def draw(step: int) -> MatchedDraw:
+            start = step * each + min(step, longer)
+            return self._draw(samples[start : start + each + (step < longer)], table[rows[step]])
+
+        return Steps(range(len(rows)), draw)
 
     def losses(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
         values = (outputs.logits if self.penalty_on == "logits" else outputs.features).unsqueeze(-1).flatten(1)

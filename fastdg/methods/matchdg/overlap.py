@@ -7,8 +7,7 @@ from fastdg.data import DomainDataset
 
 def base_columns(table: Tensor, data: DomainDataset, strata: Tensor) -> Tensor:
     """`[rows, 1]`: of a row's domains, the one with most samples of its class."""
-    columns = data.domains.unique(return_inverse=True)[1]
-    _, groups, sizes = (strata * table.shape[1] + columns).unique(return_inverse=True, return_counts=True)
+    _, groups, sizes = (strata * len(data.domain_names) + data.domains).unique(return_inverse=True, return_counts=True)
     return (sizes[groups[table]] * (table >= 0)).argmax(dim=1, keepdim=True)
 
 

@@ -25,7 +25,7 @@ def matched_rows(matches: Tensor, data: DomainDataset, strata: Tensor, white: fl
         named = data.classes[int(data.labels[row[base]])] if data.objective == "classification" else None
         grid.append([f"stratum {int(strata[row[base]])}" if named is None else named, *cells])
     domains, half = data.present_domains(), -(-len(grid) // 2)
-    head: list[object] = ["class", *(domains[k] for k in columns)]
+    head: list[object] = ["class", *(domains[k] if len(domains) == matches.shape[1] else "" for k in columns)]
     key = " Green is the same object, and dashed red another." * (data.objects is not None)
     about = f"{len(rows)} random rows of the {len(matches):,} in the table. Blue marks the base sample.{key}"
     tables = Markup().join(_table(head, part) for part in (grid[:half], grid[half:]) if part)

@@ -1,14 +1,16 @@
 """Rows of the match table as a step's data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from fastdg.data import DomainDataset
+from fastdg.data.sampling import Steps, shuffled
 from fastdg.train import Batch, Draw
 
-WIDEST_ROW = 16  # A row of a wider table gives a step this many of its samples, drawn afresh in each epoch.
+WIDEST_ROW = 16  # domains
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,22 @@ def by_row(batch: Batch, values: Tensor) -> Tensor:
 
 
 def narrowed(table: Tensor, generator: torch.Generator) -> Tensor:
-    """At most `WIDEST_ROW` columns, holding a random choice of each row's samples."""
+    """At most `WIDEST_ROW` columns, holding a random choice of each row's samples.
+
+    Only a checkpoint of fastdg 0.1.0 has a wider table.
+    """
     if table.shape[1] <= WIDEST_ROW:
         return table
     luck = torch.rand(table.shape, generator=generator).masked_fill_(table < 0, -1)
     return table.gather(1, luck.topk(WIDEST_ROW).indices)
+
+
+def row_order(table: Tensor, batch_size: int, least: int, generator: torch.Generator) -> Sequence[Tensor]:
+    """Batches of row numbers, from whole shuffles of the table: one, or as many as have room for `least` entries."""
+    steps = -(-len(table) // batch_size)
+    rounds = max(1, -(-least // (steps * batch_size * table.shape[1])))
+    shuffles = [shuffled(len(table), batch_size, generator) for _ in range(rounds)]
+    return Steps(range(rounds * steps), lambda step: shuffles[step // steps][step % steps])
 
 
 def rows_within(table: Tensor, most_rows: int, most_inputs: int) -> int:
