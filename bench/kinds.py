@@ -27,7 +27,8 @@ from fastdg.experiment.frozen import embedded
 from fastdg.experiment.reading import read
 
 ASSAYS = "NR-AR NR-AR-LBD NR-AhR NR-Aromatase NR-ER NR-ER-LBD NR-PPAR-gamma SR-ARE SR-ATAD5 SR-HSE SR-MMP SR-p53"
-SEEDS, TRIALS = 3, 4
+SEEDS = 3
+SEARCH = ("--methods", "erm", "matchdg", "--trials", 3)  # a small budget, for the benchmark's own time
 
 
 class Kind(NamedTuple):
@@ -58,7 +59,7 @@ def ours(experiment: Experiment, kind: Kind, variant: str, predict: bool) -> flo
         experiment.save(config := Path(name, "config.yaml"))
         out = Path(name, "out")
         if variant == "search":
-            command("search", "--config", config, "--trials", TRIALS, "--jobs", 1, "--out", out)
+            command("search", "--config", config, *SEARCH, "--jobs", 1, "--out", out)
             out /= "best"
         else:
             command("train", "--config", config, "--method", variant, "--out", out)

@@ -17,10 +17,10 @@ from fastdg._random import generator_for
 from fastdg.objectives import CLASSIFICATION, Objective
 
 SHRINKAGES = (0.2, 0.05, 0.6)  # of a covariance towards a multiple of the identity; the first is the usual one
-PENALTIES = (0.1, 0.005)  # on the squared weights, for features of unit size; each fit starts from the last
-FOLDS, ITERATIONS = 3, 20
+PENALTIES = (0.1, 0.02, 0.004)  # on the squared weights, for features of unit size; each fit starts from the last
+FOLDS, ITERATIONS = 3, 12
 WIDEST_EXACT, DIRECTIONS = 2048, 512  # Of a wider covariance, only this many principal axes are found.
-MARGIN = 0.03  # of merit
+MARGIN, LOSS_MARGIN = 0.03, 0.01  # of accuracy; of any other loss, as a share
 SCALES = [2 ** (power / 2) for power in range(-10, 3)]
 RANDOM_FEATURES, RIDGES, CURVED = 256, (1.0, 0.1, 0.01, 0.001), 0.95
 
@@ -54,7 +54,8 @@ def _blend(guesses: Sequence[Sequence[Tensor]], truths: list[Tensor], objective:
     to be as sure as they were right, since a discriminant is far too sure.
     """
     merits = [fmean(map(partial(_merit, objective=objective), own, truths)) for own in guesses]
-    close = [i for i, merit in enumerate(merits) if merit >= max(merits) - MARGIN]
+    least = max(merits) - (MARGIN if objective is CLASSIFICATION else LOSS_MARGIN)
+    close = [i for i, merit in enumerate(merits) if merit >= least]
     if objective is not CLASSIFICATION:
         return dict.fromkeys(close, 1 / len(close))
     return {i: _best_scale(torch.cat(list(guesses[i])), torch.cat(truths)) / len(close) for i in close}
@@ -76,7 +77,7 @@ def _folds(domains: Tensor) -> list[Tensor]:
 def _merit(outputs: Tensor, targets: Tensor, objective: Objective) -> float:
     if objective is CLASSIFICATION:  # A discriminant is overconfident, so its loss would not do it justice.
         return float((outputs.argmax(1) == targets).float().mean())
-    return -float(objective.losses(outputs, targets).mean().clamp(min=1e-12).log())  # The margin is then a share.
+    return -float(objective.losses(outputs, targets).mean().clamp(min=1e-12).log())
 
 
 def _discriminants(x: Tensor, labels: Tensor, classes: int) -> Iterator[Head]:

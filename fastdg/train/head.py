@@ -1,17 +1,21 @@
 """Starting the head from a direct fit to the features, in place of random weights."""
 
+import hashlib
+
 import torch
 from torch import nn
 
 from fastdg._random import generator_for
 from fastdg.data import DomainDataset
 from fastdg.models import Classifier
-from fastdg.models.linear import fit_head
+from fastdg.models.linear import Head, fit_head
 from fastdg.objectives import OBJECTIVES
 from fastdg.train.evaluation import first_output, infer
 from fastdg.train.runtime import Runtime
 
 MOST_SAMPLES, MOST_VALUES = 20_000, 1 << 27
+MOST_KNOWN = 16
+_KNOWN: dict[bytes, Head] = {}  # The trials of a search start from the same few fits.
 
 
 def check_head(model: Classifier, data: DomainDataset) -> None:
@@ -27,9 +31,21 @@ def start_head(model: Classifier, data: DomainDataset, runtime: Runtime) -> None
     features = runtime.ranks.joined(torch.cat(list(infer(model.featurizer, sample, runtime)))).cpu().float()
     if not features.isfinite().all():
         raise FloatingPointError("the features hold NaN or infinity before any training; look for NaN in the inputs")
-    objective, outputs = OBJECTIVES[data.objective], len(data.classes)
-    with torch.enable_grad():
-        weight, bias = runtime.ranks.on_first(
-            lambda: fit_head(features, objective.targets(sample.labels), sample.domains, outputs, objective)
+    objective = OBJECTIVES[data.objective]
+    columns = features, objective.targets(sample.labels), sample.domains
+
+    def fitted() -> Head:
+        digest = hashlib.sha256(
+            f"{data.objective} {len(data.classes)} {torch.initial_seed()} {torch.get_num_threads()}".encode()
         )
+        for column in columns:
+            digest.update(column.contiguous().numpy().data)
+        if (key := digest.digest()) not in _KNOWN:
+            while len(_KNOWN) >= MOST_KNOWN:
+                del _KNOWN[next(iter(_KNOWN))]
+            with torch.enable_grad():
+                _KNOWN[key] = fit_head(*columns, len(data.classes), objective)
+        return _KNOWN[key]
+
+    weight, bias = runtime.ranks.on_first(fitted)
     model.head.load_state_dict({"weight": weight, "bias": bias})
