@@ -108,7 +108,7 @@ NB_MODULE(_C, m) {
 
   m.def("infonce", [](RowsTuple x, Address labels, Address domains, Address mask, bool matched, int64_t width,
                       int64_t own, double tau, bool mean, Address loss, Address grad, Address stats, Address totals,
-                      std::optional<std::function<void()>> exchange, int threads) {
+                      std::optional<std::function<void()>> exchange, int threads, bool supcon, Address tau_slope) {
     const InfoNCEArgs args{rows(x),
                            at<int64_t>(labels),
                            at<int64_t>(domains),
@@ -123,10 +123,21 @@ NB_MODULE(_C, m) {
                            at<float>(stats),
                            at<double>(totals),
                            exchange.value_or(nullptr),
-                           threads};
+                           threads,
+                           supcon,
+                           at<float>(tau_slope)};
     nb::gil_scoped_release released;
     passes->infonce(args);
   });
+
+  m.def(
+      "mmd",
+      [](RowsTuple x, Address ids, int64_t domains, std::vector<float> gammas, Address loss, Address grad,
+         int threads) {
+        passes->mmd({rows(x), at<int64_t>(ids), domains, gammas.data(), int(gammas.size()), at<float>(loss),
+                     at<float>(grad), threads});
+      },
+      WithoutGil());
 
   m.def("coral", [](RowsTuple x, Address ids, int64_t domains, bool gram, double weight, double mean_weight,
                     Address loss, Address grad, Address counts, Address means, Address shared,

@@ -21,8 +21,11 @@ def infonce(
     totals: int,
     exchange: Callable[[], None] | None,
     threads: int,
+    supcon: bool,
+    tau_slope: int,
     /,
 ) -> None: ...
+def mmd(x: _Rows, ids: int, domains: int, gammas: list[float], loss: int, grad: int, threads: int, /) -> None: ...
 def coral(
     x: _Rows,
     ids: int,

@@ -6,10 +6,20 @@ from typing import TYPE_CHECKING, Any
 from fastdg import reference
 from fastdg._settings import setting
 from fastdg.augmenting import Augment
-from fastdg.losses import coral, grad_reverse, infonce, irm_penalty, match_distance, match_infonce, vrex_penalty
+from fastdg.losses import (
+    coral,
+    grad_reverse,
+    infonce,
+    irm_penalty,
+    match_distance,
+    match_infonce,
+    mmd,
+    supcon,
+    vrex_penalty,
+)
 from fastdg.matching import MatchedRows, match_balanced, match_nearest, match_objects, match_random
 from fastdg.mixing import lisa_partners, mix_gather
-from fastdg.nn import LISA, CORALLoss, InfoNCELoss, MatchInfoNCELoss, Mixup
+from fastdg.nn import LISA, CORALLoss, InfoNCELoss, MatchInfoNCELoss, Mixup, MMDLoss, SupConLoss
 from fastdg.pieces import micro_batched
 
 if TYPE_CHECKING:
@@ -37,6 +47,7 @@ __all__ = [
     "Experiment",
     "InfoNCELoss",
     "LISAMethod",
+    "MMDLoss",
     "MatchDG",
     "MatchInfoNCELoss",
     "MatchedRows",
@@ -46,6 +57,7 @@ __all__ = [
     "Outputs",
     "Stage",
     "Step",
+    "SupConLoss",
     "VREx",
     "compare",
     "coral",
@@ -65,10 +77,12 @@ __all__ = [
     "method",
     "micro_batched",
     "mix_gather",
+    "mmd",
     "read_data",
     "reference",
     "search",
     "setting",
+    "supcon",
     "vrex_penalty",
 ]
 

@@ -14,6 +14,8 @@ from torch import Tensor
 SERVES: dict[str, tuple[str, ...]] = {
     "match_infonce": ("native", "triton", "torch"),
     "infonce": ("native", "triton", "torch"),
+    "supcon": ("native", "triton", "torch"),
+    "mmd": ("native", "triton", "torch"),
     "coral": ("native", "triton", "torch"),
     "match_distance": ("native", "torch"),
     "match_nearest": ("native", "triton", "faiss", "torch"),

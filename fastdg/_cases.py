@@ -93,6 +93,11 @@ def _domains(width: int) -> Arguments:
     return {"features": features, "domains": domains, "num_domains": 3, "convention": "domainbed"}
 
 
+def _spread_domains(width: int) -> Arguments:
+    arguments = _three_domains(101)
+    return {"features": torch.randn(101, width) * (1 + arguments["domains"][:, None]) / width**0.5 + 0.5} | arguments
+
+
 def _images(width: int) -> Arguments:
     # The narrow width gives rows that are not aligned, and the wide one rows of several pieces.
     first, second = torch.randint(11, (23,)), torch.randint(-1, 11, (23,))
@@ -127,6 +132,8 @@ def _three_domains(count: int) -> Arguments:
 CASES = {
     "match_infonce": Case(fastdg.match_infonce, reference.match_infonce, _labelled_rows),
     "infonce": Case(fastdg.infonce, reference.infonce, _batch),
+    "supcon": Case(fastdg.supcon, reference.supcon, _batch),
+    "mmd": Case(fastdg.mmd, reference.mmd, _spread_domains),
     "coral": Case(fastdg.coral, reference.coral, _domains),
     "match_distance": Case(fastdg.match_distance, reference.match_distance, _matched_rows),
     "irm_penalty": Case(fastdg.irm_penalty, reference.irm_penalty, _logits),

@@ -71,6 +71,11 @@ class Shares:
         self.group, self.rank, self.world = process_group(group), group.rank(), group.size()
         self.sizes = sizes or sizes_of(group, share) or self._exchange_sizes(share)
 
+    @property
+    def start(self) -> int:
+        """Of this rank's rows among all."""
+        return sum(self.sizes[: self.rank])
+
     def _exchange_sizes(self, share: Tensor) -> list[int]:
         shape = sent(torch.tensor(share.shape, device="cpu"), share.device)
         shapes = torch.stack(self._gather(shape)).tolist()

@@ -1,5 +1,6 @@
 """The ops as modules."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,13 +9,18 @@ from torch.utils.data import get_worker_info
 
 from fastdg import _checks, _ranks
 from fastdg._numeric import sent
-from fastdg.losses import alignment, contrastive
+from fastdg.losses import alignment, contrastive, discrepancy, supervised
 from fastdg.mixing import batch, lisa_partners, weights
 
 
 class _Contrastive(nn.Module):
     def __init__(
-        self, tau: float = 0.05, *, reduction: str = "mean", group: "_ranks.Group | None" = None, backend: str = "auto"
+        self,
+        tau: float | Tensor = 0.05,
+        *,
+        reduction: str = "mean",
+        group: "_ranks.Group | None" = None,
+        backend: str = "auto",
     ) -> None:
         super().__init__()
         self.tau = contrastive.check_options("infonce", tau, reduction, backend)
@@ -39,6 +45,47 @@ class InfoNCELoss(_Contrastive):
 
     def forward(self, features: Tensor, labels: Tensor, domains: Tensor | None = None) -> Tensor:
         return contrastive.infonce(features, labels, domains=domains, **self._options())
+
+
+class SupConLoss(_Contrastive):
+    """`supcon` with its options fixed. A `tau` that is an `nn.Parameter` is among the module's parameters."""
+
+    def __init__(
+        self,
+        tau: float | Tensor = 0.1,
+        *,
+        reduction: str = "mean",
+        group: "_ranks.Group | None" = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(tau, reduction=reduction, group=group, backend=backend)
+
+    def forward(self, features: Tensor, labels: Tensor) -> Tensor:
+        return supervised.supcon(features, labels, **self._options())
+
+
+class MMDLoss(nn.Module):
+    """`mmd` with its options fixed."""
+
+    def __init__(
+        self,
+        gammas: Sequence[float] | None = None,
+        *,
+        num_domains: int | None = None,
+        group: "_ranks.Group | None" = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        self.gammas = discrepancy.check_options(gammas, num_domains, backend)
+        self.num_domains, self.group, self.backend = num_domains, group, backend
+
+    def forward(self, features: Tensor, domains: Tensor) -> Tensor:
+        return discrepancy.mmd(
+            features, domains, gammas=self.gammas, num_domains=self.num_domains, group=self.group, backend=self.backend
+        )
+
+    def extra_repr(self) -> str:
+        return f"gammas={self.gammas}, num_domains={self.num_domains}, backend={self.backend!r}"
 
 
 class CORALLoss(nn.Module):

@@ -17,6 +17,8 @@ __all__ = [
     "match_infonce",
     "match_nearest",
     "mix_gather",
+    "mmd",
+    "supcon",
     "vrex_penalty",
 ]
 
@@ -26,7 +28,7 @@ def _unit(x: Tensor) -> Tensor:
     return torch.where(norm == 0, 0, x / torch.where(norm == 0, 1, norm))
 
 
-def _infonce(x: Tensor, labels: Tensor, positive: Tensor, tau: float, reduction: str) -> Tensor:
+def _infonce(x: Tensor, labels: Tensor, positive: Tensor, tau: float | Tensor, reduction: str) -> Tensor:
     z = _unit(x)
     s = z @ z.T / tau
     negative = labels[:, None] != labels
@@ -39,7 +41,7 @@ def _infonce(x: Tensor, labels: Tensor, positive: Tensor, tau: float, reduction:
 
 
 def match_infonce(
-    features: Tensor, labels: Tensor, *, tau: float = 0.05, mask: Tensor | None = None, reduction: str = "mean"
+    features: Tensor, labels: Tensor, *, tau: float | Tensor = 0.05, mask: Tensor | None = None, reduction: str = "mean"
 ) -> Tensor:
     """InfoNCE whose positives are the entries of one row of `features` `[B, K, D]`."""
     if mask is None:
@@ -49,13 +51,44 @@ def match_infonce(
 
 
 def infonce(
-    features: Tensor, labels: Tensor, *, domains: Tensor | None = None, tau: float = 0.05, reduction: str = "mean"
+    features: Tensor,
+    labels: Tensor,
+    *,
+    domains: Tensor | None = None,
+    tau: float | Tensor = 0.05,
+    reduction: str = "mean",
 ) -> Tensor:
     """InfoNCE whose positives are the rows of `features` `[N, D]` with one label, and different `domains` if given."""
     positive = labels[:, None] == labels
     if domains is not None:
         positive &= domains[:, None] != domains
     return _infonce(features, labels, positive, tau, reduction)
+
+
+def supcon(features: Tensor, labels: Tensor, *, tau: float | Tensor = 0.1, reduction: str = "mean") -> Tensor:
+    """Each anchor's mean, over its positives, of their negative log share among all other samples."""
+    z, others = _unit(features), ~torch.eye(len(features), dtype=torch.bool, device=features.device)
+    positive = (labels[:, None] == labels) & others
+    anchors = positive.any(1)
+    logs = (z[anchors] @ z.T / tau).masked_fill(~others[anchors], -torch.inf).log_softmax(1)
+    costs = -logs.masked_fill(~positive[anchors], 0).sum(1) / positive[anchors].sum(1)
+    return 0 * features.sum() + costs.sum() / (max(len(costs), 1) if reduction == "mean" else 1)
+
+
+def mmd(
+    features: Tensor, domains: Tensor, *, gammas: Sequence[float] | None = None, num_domains: int | None = None
+) -> Tensor:
+    """The mean, over pairs of domains, of the biased squared maximum mean discrepancy under a sum of Gaussians."""
+
+    def kernel(a: Tensor, b: Tensor) -> Tensor:
+        squares = (a[:, None] - b).square().sum(2)
+        return torch.stack(
+            [(-gamma * squares).exp().mean() for gamma in gammas or [10.0**k for k in range(-3, 4)]]
+        ).sum()
+
+    groups = [features[domains == domain] for domain in domains.unique()]
+    pairs = [kernel(a, a) + kernel(b, b) - 2 * kernel(a, b) for a, b in combinations(groups, 2)]
+    return sum(pairs, 0 * features.sum()) / max(len(pairs), 1)
 
 
 def coral(features: Tensor, domains: Tensor, *, num_domains: int | None = None, convention: str = "paper") -> Tensor:

@@ -90,11 +90,12 @@ def infonce(
     labels: Tensor,
     domains: Tensor | None,
     mask: Tensor | None,
-    tau: float,
+    tau: float | Tensor,
     mean: bool,
     need_grad: bool,
     own: int,
     exchange: Callable[[Tensor, Tensor], None] | None,
+    slope: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     launch, new = _launch.launch, features.new_empty
     matched, d = features.dim() == 3, features.shape[-1]
@@ -114,7 +115,8 @@ def infonce(
     stores = padded <= STORED_ENTRIES and (not narrow or padded > FEW_ENTRIES)
     stored = new((padded, padded), dtype=torch.float32) if stores else None
     tile = narrow[0] if narrow else (SMALL if stores else WIDE)[dtype.itemsize]
-    scale = 1 / (tau * math.log(2))
+    on_device, inverse_tau = (tau, 1.0) if isinstance(tau, Tensor) else (None, 1 / tau)
+    scale = inverse_tau / math.log(2)
     products: dict[str, Any] = {"width": width, "PRECISION": precision(dtype)}
     strips = {"ROWS": 16, "DEPTH": width if narrow else 256, "num_warps": 8}
 
@@ -133,12 +135,12 @@ def infonce(
     splits = ceil_div(columns, span)
     partial = new((splits, padded), dtype=torch.float32)
     launch(
-        negatives_kernel, (height // tile.rows, splits), z, stored, ids, reals, partial,
+        negatives_kernel, (height // tile.rows, splits), z, stored, ids, reals, partial, on_device,
         padded=padded, span=span, scale=scale, NARROW=bool(narrow), **products, **tile.options(),
     )  # fmt: skip
     positives = POSITIVES if stores and padded > FEW_ENTRIES else TALL_POSITIVES
     launch(
-        positives_kernel, (ceil_div(own, positives.rows),), z, stored, ids, sort.gaps, reals, partial,
+        positives_kernel, (ceil_div(own, positives.rows),), z, stored, ids, sort.gaps, reals, partial, on_device,
         padded=padded, splits=splits, scale=scale, **products, **positives.options(), **UNSPILLED,
     )  # fmt: skip
     launch(total_kernel, (1,), reals, totals, loss, padded=padded, own=own, mean=int(mean), BLOCK=1024, num_warps=8)
@@ -149,11 +151,12 @@ def infonce(
     if not need_grad:
         return loss, grad
 
-    gradient = {"padded": padded, "own": own, "inverse_tau": 1 / tau, "mean": int(mean), "d": d}
+    alongs = None if slope is None else new(own, dtype=torch.float32)  # each entry's z . dL/dz
+    gradient = {"padded": padded, "own": own, "inverse_tau": inverse_tau, "mean": int(mean), "d": d}
 
     def project(dz: Tensor, *, first: int, rows: int, splits: int) -> None:
         launch(
-            project_kernel, (ceil_div(rows, strips["ROWS"]),), z, dz, ids, reals, totals, grad,
+            project_kernel, (ceil_div(rows, strips["ROWS"]),), z, dz, ids, reals, totals, grad, on_device, alongs,
             splits=splits, first=first, width=width, **gradient, **strips, **UNSPILLED,
         )  # fmt: skip
 
@@ -163,33 +166,35 @@ def infonce(
         splits = ceil_div(padded, span)
         pieces = new((splits, padded, width), dtype=torch.float32) if splits > 1 else None
         launch(
-            narrow_kernel, (programs, splits), z, ids, sort.gaps, reals, totals, grad, pieces,
+            narrow_kernel, (programs, splits), z, ids, sort.gaps, reals, totals, grad, pieces, on_device, alongs,
             span=span, scale=scale, PRECISION=products["PRECISION"], **gradient, **narrow[1].options(), **UNSPILLED,
         )  # fmt: skip
         if pieces is not None:
             project(pieces, first=0, rows=own, splits=splits)
-        return loss, grad
-    step = max(PADDING, CHUNK_ELEMENTS // padded // PADDING * PADDING)
-    chunk = new((min(step, height), padded), dtype=dtype)
-    for first in range(0, height, step):
-        rows = min(step, height - first)
-        launch(
-            weights_kernel, (columns, rows // tile.rows), z, stored, ids, sort.gaps, reals, totals, chunk,
-            padded=padded, first=first, scale=scale, **products, **tile.options(),
-        )  # fmt: skip
-        project(_launch.matmul(chunk[:rows], z), first=first, rows=rows, splits=1)
+    else:
+        step = max(PADDING, CHUNK_ELEMENTS // padded // PADDING * PADDING)
+        chunk = new((min(step, height), padded), dtype=dtype)
+        for first in range(0, height, step):
+            rows = min(step, height - first)
+            launch(
+                weights_kernel, (columns, rows // tile.rows), z, stored, ids, sort.gaps, reals, totals, chunk,
+                on_device, padded=padded, first=first, scale=scale, **products, **tile.options(),
+            )  # fmt: skip
+            project(_launch.matmul(chunk[:rows], z), first=first, rows=rows, splits=1)
+    if slope is not None and alongs is not None:
+        slope.copy_(alongs.sum() / (-2 * tau))
     return loss, grad
 
 
 def example(shape: tuple[int, ...], dtype: torch.dtype, *options: str, tf32: bool = False) -> Example:
     features, ids = shaped(*shape, dtype=dtype), shaped(shape[0], dtype=torch.int64)
-    shared = "two ranks" in options
+    shared, tau = "two ranks" in options, shaped() if "tensor tau" in options else None
 
     def run() -> None:
         infonce(
             features, ids, domains=ids if "domains" in options else None,
-            mask=shaped(*shape[:2], dtype=torch.bool) if "mask" in options else None, tau=0.05, mean=True,
-            need_grad=True, own=shape[0] // 2 if shared else shape[0],
+            mask=shaped(*shape[:2], dtype=torch.bool) if "mask" in options else None, mean=True,
+            tau=0.05 if tau is None else tau, slope=tau, need_grad=True, own=shape[0] // 2 if shared else shape[0],
             exchange=(lambda stats, totals: None) if shared else None,
         )  # fmt: skip
 
@@ -211,3 +216,5 @@ def examples(hopper: bool) -> Iterator[Example]:
     yield example((8192, 128), torch.bfloat16, "two ranks")
     yield example((8192, 512), torch.bfloat16, "two ranks")
     yield example((100, 507), torch.float16)
+    yield example((8192, 4, 64), torch.float32, "tensor tau", tf32=True)
+    yield example((100, 507), torch.float32, "tensor tau")

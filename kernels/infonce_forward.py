@@ -93,6 +93,14 @@ def past_gap(column, gap, skip, COLUMNS: tl.constexpr):
 
 
 @triton.jit
+def over(scale, tau):
+    """A temperature on the device is not part of `scale`, since reading it would make the host wait."""
+    if tau is not None:
+        scale = scale / tl.load(tau)
+    return scale
+
+
+@triton.jit
 def sigmoid(margin):
     """Of a margin to base 2."""
     tail = tl.exp2(-tl.abs(margin))
@@ -121,7 +129,7 @@ def cosines(
 
 @triton.jit(do_not_specialize=["span"])
 def negatives_kernel(
-    z, stored, ids, reals, partial, padded, span, scale, width,
+    z, stored, ids, reals, partial, tau, padded, span, scale, width,
     NARROW: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """A program owns ROWS entries against `span` tiles of columns. Their negatives' log-sum-exp goes to `partial`.
@@ -129,6 +137,7 @@ def negatives_kernel(
     If NARROW, the features are DEPTH wide and its own stay loaded. It keeps the cosines in `stored`, if given. Bound by
     the products, and below a width of 128 by the exponentials.
     """
+    scale = over(scale, tau)
     i, split = tl.program_id(0) * ROWS, tl.program_id(1)
     own_labels = tl.load(ids + i + tl.arange(0, ROWS))
     if NARROW:
@@ -152,12 +161,13 @@ def negatives_kernel(
 
 @triton.jit(do_not_specialize=["splits"])
 def positives_kernel(
-    z, stored, ids, gaps, reals, partial, padded, splits, scale,
+    z, stored, ids, gaps, reals, partial, tau, padded, splits, scale,
     width, PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """A program owns ROWS entries. It joins their `partial`s, visits the tiles that hold their positives, and writes
     their lse, slope, loss and number of pairs. Bound by latency for matched rows, which have one or two such tiles.
     """
+    scale = over(scale, tau)
     i = tl.program_id(0) * ROWS
     rows = i + tl.arange(0, ROWS)
     peak = tl.full((ROWS,), NEVER, tl.float32)

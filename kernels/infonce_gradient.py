@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ._tiles import block, operand
-from .infonce_forward import are_negatives, are_positives, cosines, past_gap, positives_span, sigmoid
+from .infonce_forward import are_negatives, are_positives, cosines, over, past_gap, positives_span, sigmoid
 
 
 @triton.jit
@@ -49,13 +49,14 @@ def write_rows(grad, tangent, ids, reals, padded, own, factor, rows, columns, d)
 
 @triton.jit(do_not_specialize=["own", "mean"])
 def narrow_kernel(
-    z, ids, gaps, reals, totals, grad, pieces, padded, own, span, scale, inverse_tau, mean, d,
+    z, ids, gaps, reals, totals, grad, pieces, tau, alongs, padded, own, span, scale, inverse_tau, mean, d,
     PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """A program owns ROWS entries, whose whole gradient (DEPTH wide) stays in registers while it reads `span` rows
     of `z` and makes each tile of W anew. If that is all of `z` it writes `grad`. Otherwise it writes its share of W Z
     to `pieces`, for `project_kernel`. Bound by the two products and the two exponentials of each pair.
     """
+    scale = over(scale, tau)
     i, split = tl.program_id(0) * ROWS, tl.program_id(1)
     rows = i + tl.arange(0, ROWS)
     boost = weight_scale(totals)
@@ -78,8 +79,11 @@ def narrow_kernel(
 
     if pieces is None:
         unit = tl.load(block(z, i, 0, DEPTH, ROWS, DEPTH), cache_modifier=".cg").to(tl.float32)
-        dz -= tl.sum(dz * unit, 1)[:, None] * unit
-        factor = gradient_scale(totals, inverse_tau, mean)
+        along = tl.sum(dz * unit, 1)
+        dz -= along[:, None] * unit
+        factor = gradient_scale(totals, over(inverse_tau, tau), mean)
+        if alongs is not None:
+            tl.store(alongs + rows, along * factor, rows < own)
         write_rows(grad, dz, ids, reals, padded, own, factor, rows, tl.arange(0, DEPTH), d)
     else:
         tl.store(block(pieces, split * padded + i, 0, DEPTH, ROWS, DEPTH), dz)
@@ -87,7 +91,7 @@ def narrow_kernel(
 
 @triton.jit
 def weights_kernel(
-    z, stored, ids, gaps, reals, totals, out, padded, first, scale,
+    z, stored, ids, gaps, reals, totals, out, tau, padded, first, scale,
     width, PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """A program owns one tile of the chunk of W that starts at row `first`, and writes it to `out` for cuBLAS.
@@ -95,7 +99,7 @@ def weights_kernel(
     Bound by the product, or by launch latency when the cosines are `stored`.
     """
     j, i = tl.program_id(0) * COLUMNS, first + tl.program_id(1) * ROWS
-    s = cosines(z, stored, padded, i, j, width, ROWS, COLUMNS, DEPTH, PRECISION) * scale
+    s = cosines(z, stored, padded, i, j, width, ROWS, COLUMNS, DEPTH, PRECISION) * over(scale, tau)
     rows = i + tl.arange(0, ROWS)
     boost = weight_scale(totals)
     own_labels, own_lse, own_slope = tl.load(ids + rows), tl.load(reals + rows), tl.load(reals + padded + rows) * boost
@@ -124,7 +128,7 @@ def unit_rows(z, i, k, width, ROWS: tl.constexpr, DEPTH: tl.constexpr):
 
 @triton.jit(do_not_specialize=["splits", "own", "mean"])
 def project_kernel(
-    z, dz, ids, reals, totals, grad, splits, padded, first, own, inverse_tau, mean, d, width,
+    z, dz, ids, reals, totals, grad, tau, alongs, splits, padded, first, own, inverse_tau, mean, d, width,
     ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """A program owns ROWS rows of `dz`, a chunk of W Z in `splits` pieces. It drops the part along each unit row, and
@@ -135,7 +139,9 @@ def project_kernel(
     for k in range(0, width, DEPTH):
         unit = unit_rows(z, first + i, k, width, ROWS, DEPTH)
         along += tl.sum(unit * joined(dz, splits, padded, i, k, width, ROWS, DEPTH), 1)
-    factor, rows = gradient_scale(totals, inverse_tau, mean), first + i + tl.arange(0, ROWS)
+    factor, rows = gradient_scale(totals, over(inverse_tau, tau), mean), first + i + tl.arange(0, ROWS)
+    if alongs is not None:
+        tl.store(alongs + rows, along * factor, rows < own)
     for k in range(0, width, DEPTH):
         unit = unit_rows(z, first + i, k, width, ROWS, DEPTH)
         tangent = joined(dz, splits, padded, i, k, width, ROWS, DEPTH) - along[:, None] * unit

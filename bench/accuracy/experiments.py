@@ -19,7 +19,6 @@ import fastdg
 from fastdg.cli import main
 from fastdg.data.idx import read_mnist
 from fastdg.data.rotated import rotate
-from fastdg.methods import METHODS
 from fastdg.models.small import lenet
 
 Figures = dict[str, float]
@@ -53,6 +52,15 @@ def command(shared: str, variant: str, held_out: str, seed: int, data: str) -> F
         results = json.loads(Path(out, "results.json").read_text())
     invariance = {key: value for key, value in results["measures"]["val"].items() if key in ("ip_adp", "ip_kl")}
     return {key: results[key] for key in (*USUAL, "match_overlap") if key in results} | invariance
+
+
+def search(variant: str, held_out: str, seed: int, data: str) -> Figures:
+    with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
+        words = ["--data", data, "--test-domains", held_out, "--seed", str(seed), "--jobs", "1", "--out", out]
+        if status := main([variant, *words]):
+            raise SystemExit(status)
+        results = json.loads(Path(out, "best", "results.json").read_text())
+    return {key: results[key] for key in USUAL if key in results}
 
 
 def lenet_table(variant: str, held_out: str, seed: int, data: str) -> Figures:
@@ -93,15 +101,17 @@ EXPERIMENTS = {
     ),
     "colored-mnist": Experiment(
         partial(command, "--data colored-mnist --data-dir {data}"),
-        ("erm", "lisa"),
+        ("erm", "lisa", "groupdro"),
         (*USUAL, "ip_adp", "ip_kl"),
         once=("lisa --alpha 0", "mixup", "matchdg --contrastive-epochs 2", "coral", "dann", "irm", "ib-irm", "vrex"),
     ),
-    "pacs-features": Experiment(
-        partial(command, "--data {data}"),
-        (*METHODS, "matchdg --matching balanced", "dann --alternate"),
-        held_out=PACS,
+    "irm-colored-mnist": Experiment(
+        partial(command, "--data irm-colored-mnist --data-dir {data}"), ("irm", "vrex"), USUAL[:2], once=("ib-irm", "erm")
     ),
+    "pacs-features": Experiment(
+        partial(command, "--data {data}"), ("erm --backbone linear", "erm", "matchdg"), held_out=PACS
+    ),
+    "pacs-search": Experiment(search, ("search",), held_out=PACS),
     "fine-tuning": Experiment(
         partial(command, "--data {data} --image-size 112 --epochs 3 --batch-size 24 --lr 1e-4"),
         tuple(f"erm {flags}" for flags in FINE_TUNING),

@@ -3,6 +3,8 @@
 //   2. over the few tiles that hold positives, the loss softplus(lse[i] - s) and slope[i], its derivative in lse[i];
 //   3. W, the summed loss's derivative in s plus its transpose, and W Z.
 // Entries are sorted by label so that most tiles hold no positives. Inside, logarithms are to base 2.
+//
+// SupCon is sweeps 1 and 3 with every other entry as a negative. Its positives need only each class's sum.
 #pragma once
 
 #include "cpu/tiles.h"
@@ -56,6 +58,7 @@ class InfoNCE {
     // Every rank sees every entry, so all of them return here or none does.
     if (std::isnan(std::accumulate(inverse_norm, inverse_norm + tiles.padded_rows, 0.0))) {
       *args.loss = NAN;
+      if (args.tau_slope) *args.tau_slope = NAN;
       if (args.grad) std::fill_n(args.grad, args.own * args.x.width, NAN);
       return;
     }
@@ -65,8 +68,11 @@ class InfoNCE {
         [&](const Tile& t) { return has_negatives(t); },
         [&](const Tile& t, float* cos) { small_tau ? add_negatives<true>(t, cos) : add_negatives<false>(t, cos); });
     for (int64_t i = 0; i < own; ++i) lse[i] = sum[i] > 0 ? shift[i] + std::log2(double(sum[i])) : kNever;
-    tiles.sweep([&](const Tile& t) { return has_positives(t); },
-                [&](const Tile& t, float* cos) { add_positives(t, cos); });
+    if (args.supcon)
+      add_classes();
+    else
+      tiles.sweep([&](const Tile& t) { return has_positives(t); },
+                  [&](const Tile& t, float* cos) { add_positives(t, cos); });
 
     double totals[2] = {std::accumulate(loss, loss + own, 0.0), std::accumulate(pairs, pairs + own, 0.0)};
     if (args.exchange) exchange(totals);
@@ -105,7 +111,7 @@ class InfoNCE {
       for (int64_t e = row * args.width; e < (row + 1) * args.width; ++e) {
         if (args.mask && !args.mask[e]) continue;
         entry[at] = e;
-        label[at] = labels[row];
+        label[at] = args.supcon ? at : labels[row];
         key[at] = args.matched ? rank : labels[row];
         part[at] = args.domains ? parts[row] : at;
         ++at;
@@ -118,7 +124,7 @@ class InfoNCE {
     return label[t.rows.start] != label[last(t.columns)] || label[last(t.rows)] != label[t.columns.start];
   }
   bool has_positives(const Tile& t) const {
-    return key[t.rows.start] <= key[last(t.columns)] && key[t.columns.start] <= key[last(t.rows)];
+    return !args.supcon && key[t.rows.start] <= key[last(t.columns)] && key[t.columns.start] <= key[last(t.rows)];
   }
   FASTDG_INLINE static Ints differ(const int32_t* labels, int32_t own) {
     return (load(labels) != own) & (load(labels) >= 0);
@@ -180,6 +186,7 @@ class InfoNCE {
   // Calls `visit(j)` on the vectors of the tile's columns whose keys, which ascend, reach i's.
   template <class Visit>
   FASTDG_INLINE void near(const Tile& t, int64_t i, Visit visit) const {
+    if (args.supcon) return;
     for (int64_t j = t.columns.start, end = last(t.columns); j <= end && key[j] <= key[i]; j += kLanes)
       if (key[std::min(j + kLanes - 1, end)] >= key[i]) visit(j);
   }
@@ -197,6 +204,27 @@ class InfoNCE {
         add_to(loss + j, backward.loss), add_to(slope + j, backward.slope), add_to(pairs + j, one);
       });
       loss[i] += sum_of(losses), slope[i] += sum_of(slopes), pairs[i] += sum_of(count);
+    }
+  }
+
+  // Each anchor's loss, and its positives' part of the gradient, from the mean of the rest of its class.
+  void add_classes() {
+    const int64_t length = round_up(args.x.width, kLanes);
+    float *const total = scratch.take<float>(length), *const others = scratch.take<float>(length);
+    for (int64_t begin = 0, end; begin < own; begin = end) {
+      end = std::upper_bound(key + begin, key + own, key[begin]) - key;
+      if (end - begin < 2) continue;
+      std::fill_n(total, length, 0.f);
+      for (int64_t i = begin; i < end; ++i)
+        for (int64_t k = 0; k < length; k += kLanes) add_to(total + k, load(tiles.z + i * tiles.stride + k));
+      const float share = 1.f / (end - begin - 1);
+      for (int64_t i = begin; i < end; ++i) {
+        const float* z = tiles.z + i * tiles.stride;
+        for (int64_t k = 0; k < length; k += kLanes) store(others + k, (load(total + k) - load(z + k)) * share);
+        loss[i] = (lse[i] - dot(z, others, length) * scale) * kLn2, slope[i] = pairs[i] = 1;
+        for (int64_t k = 0; args.grad && k < length; k += kLanes)
+          store(tiles.dz + i * tiles.stride + k, -2 * load(others + k));
+      }
     }
   }
 
@@ -245,7 +273,9 @@ class InfoNCE {
       const float along = dot(z, dz, round_up(width, kLanes)), length = factor * inverse_norm[i];
       float* out = args.grad + entry[i] * width;
       for (int64_t k = 0; k < width; ++k) out[k] = (dz[k] - along * z[k]) * length;
+      sum[i] = along;
     }
+    if (args.tau_slope) *args.tau_slope = -std::accumulate(sum, sum + own, 0.0) * factor / (2 * args.tau);
   }
 };
 

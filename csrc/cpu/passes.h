@@ -26,6 +26,20 @@ struct InfoNCEArgs {
   double* totals;
   std::function<void()> exchange;  // Empty, like `stats` and `totals`, when there are no other ranks.
   int threads;
+  bool supcon;       // It takes flat rows, and no other ranks.
+  float* tau_slope;  // The own entries' part of the derivative in `tau`, or null.
+};
+
+// fastdg/losses/discrepancy.py gives the meaning of these.
+struct MMDArgs {
+  Rows x;
+  const int64_t* ids;
+  int64_t domains;
+  const float* gammas;  // Ascending.
+  int gamma_count;
+  float* loss;
+  float* grad;  // [x.count, x.width], or null.
+  int threads;
 };
 
 // fastdg/losses/alignment.py gives the meaning of these.
@@ -73,6 +87,7 @@ struct NearestArgs {
 struct Passes {
   void (*infonce)(const InfoNCEArgs&);
   void (*coral)(const CoralArgs&);
+  void (*mmd)(const MMDArgs&);
   void (*distance)(const DistanceArgs&);
   void (*nearest)(const NearestArgs&);
   void (*mix)(const MixArgs&, int threads);

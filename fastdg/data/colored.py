@@ -13,6 +13,11 @@ LABEL_NOISE = 0.25
 # Each split's sixths of MNIST's 60,000 training images, and how often colour disagrees with the label in it.
 SPLITS = {TRAIN: (3, 0.2), VAL: (1, 0.5), TEST: (2, 0.9)}
 
+# The penalties are small differences between noisy means, and need whole batches. Validation in the training
+# environments rewards the colour, so the last epoch is kept.
+IRM_RECIPE = {"backbone": "mlp", "epochs": 150, "batch_size": 45_000, "lr": 1e-3, "keep": "last"} | {
+    name: {"penalty": 1e4, "warm_up": 0.3} for name in ("irm", "ib-irm", "vrex")
+}
 # Matplotlib's tab10.
 TAB10 = "1f77b4 ff7f0e 2ca02c d62728 9467bd 8c564b e377c2 7f7f7f bcbd22 17becf"
 
@@ -35,8 +40,25 @@ def read_colored_mnist(request: Request) -> Task:
         "epochs": 4,
         "average_weights": True,
         "lisa": {"balance_groups": True},
+        "groupdro": {"groups": "class-domain"},
     }
     return divide(data, splits.tolist(), request, preprocessing=array_steps(white=255.0), defaults=defaults)
+
+
+def read_irm_colored_mnist(request: Request) -> Task:
+    """The task of the IRM paper. An environment is named by how often its colour disagrees with the label."""
+    images, digits = read_mnist("mnist", request.data_dir)
+    generator, count = torch.Generator().manual_seed(0), len(digits)
+    order = torch.cat([torch.randperm(count * 5 // 6, generator=generator), torch.arange(count * 5 // 6, count)])
+    environments = torch.where(torch.arange(count) < count * 5 // 6, torch.arange(count) % 2, 2)
+    disagreement = torch.tensor([0.2, 0.1, 0.9])[environments]
+    labels = (digits[order] >= 5) ^ (torch.rand(count, generator=generator) < LABEL_NOISE)
+    colours = labels ^ (torch.rand(count, generator=generator) < disagreement)
+    small = _resized(images[order], request) if request.image_size else images[order][:, :, ::2, ::2]
+    x = small * F.one_hot(colours.long(), 2).byte()[:, :, None, None]
+    data = DomainDataset(x, labels, [("20%", "10%", "90%")[i] for i in environments.tolist()])
+    splits = torch.where(environments == 2, TEST, TRAIN).tolist()
+    return divide(data, splits, request, preprocessing=array_steps(white=255.0), defaults=IRM_RECIPE)
 
 
 def read_mnistcolor10(request: Request) -> Task:

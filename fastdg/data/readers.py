@@ -9,7 +9,7 @@ from pathlib import Path
 from fastdg.data import tables
 from fastdg.data.arrays import holds_arrays, read_arrays
 from fastdg.data.cache import Cache
-from fastdg.data.colored import read_colored_mnist, read_mnistcolor10
+from fastdg.data.colored import read_colored_mnist, read_irm_colored_mnist, read_mnistcolor10
 from fastdg.data.folders import read_image_folder, read_mini_vlcs
 from fastdg.data.inspection import bad_inputs, cache_notes, without
 from fastdg.data.lists import list_files, read_lists
@@ -25,6 +25,7 @@ SMALL_IMAGES: dict[str, Reader] = {
     "rotated-mnist": partial(read_rotated_mnist, "mnist"),
     "rotated-fashion-mnist": partial(read_rotated_mnist, "fashion-mnist"),
     "colored-mnist": read_colored_mnist,
+    "irm-colored-mnist": read_irm_colored_mnist,
     "mnistcolor10": read_mnistcolor10,
 }
 BUILT_IN: dict[str, Reader] = {**SMALL_IMAGES, "mini_vlcs": read_mini_vlcs}

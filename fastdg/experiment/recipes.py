@@ -84,6 +84,7 @@ def _model(model: Section, task: Task) -> dict[str, Any]:
         )
     if model.kind != "hduva" and len(input_shape(task.train)) == 1:
         small = "tabular" if 0 < len(task.preprocessing.get("columns", ())) < WIDE else "adapter"
+    small = task.defaults.get("backbone", small)
     for key in ("backbone", "topic_backbone", "domain_backbone") if model.kind == "hduva" else ("backbone",):
         values[key] = values[key] or small
     if values["pretrained"] is None and has_weights(values["backbone"]):

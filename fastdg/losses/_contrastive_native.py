@@ -20,6 +20,8 @@ def infonce(
     need_grad: bool,
     own: int,
     exchange: Callable[[Tensor, Tensor], None] | None,
+    slope: Tensor | None = None,
+    supcon: bool = False,
 ) -> tuple[Tensor, Tensor]:
     x = features.flatten(0, -2)
     labels = labels.contiguous()
@@ -36,6 +38,6 @@ def infonce(
     _C.infonce(
         rows(x), address(labels), address(domains), address(mask), matched, width, own * width, tau, mean,
         address(loss), address(grad) if need_grad else 0, address(stats), address(totals), callback,
-        torch.get_num_threads(),
+        torch.get_num_threads(), supcon, address(slope),
     )  # fmt: skip
     return loss, grad

@@ -20,7 +20,7 @@ class _Pairs:
         self.parts = self.index if domains is None else domains
         self.present = None if mask is None else mask.flatten()
 
-    def strip(self, rows: slice, tau: float) -> tuple[Tensor, Tensor, slice, Tensor]:
+    def strip(self, rows: slice, tau: float | Tensor) -> tuple[Tensor, Tensor, slice, Tensor]:
         """`s` and `negative` against all entries; `positive` against those in `near`, the only ones that can be."""
         near = slice(None) if self.width is None else rows
         negative = self.labels[rows, None] != self.labels
@@ -36,11 +36,12 @@ def infonce(
     labels: Tensor,
     domains: Tensor | None,
     mask: Tensor | None,
-    tau: float,
+    tau: float | Tensor,
     mean: bool,
     need_grad: bool,
     own: int,
     exchange: Callable[[Tensor, Tensor], None] | None,
+    tau_slope: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     x = widened(features if mask is None else features.masked_fill(~mask[..., None], 0))
     z, inverse = unit_rows(x.flatten(0, -2))
@@ -76,6 +77,9 @@ def infonce(
             weights[:, near] -= pull.masked_fill_(~positive, 0)
             torch.mm(weights, z, out=grad[rows])
     z, inverse = z[:entries], inverse[:entries]
-    grad.addcmul_(z, (grad * z).sum(1, keepdim=True), value=-1).mul_(inverse / (tau * divisor))
+    along = (grad * z).sum(1, keepdim=True)
+    if tau_slope is not None:
+        tau_slope.copy_(-along.sum() / (2 * tau * tau * divisor))
+    grad.addcmul_(z, along, value=-1).mul_(inverse / (tau * divisor))
     grad = grad.view(own, *x.shape[1:])
     return loss, grad if mask is None else grad.masked_fill_(~mask[:own, :, None], 0)

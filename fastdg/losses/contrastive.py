@@ -1,10 +1,11 @@
 """The InfoNCE losses: their checks, the choice of back end, and the exchange between ranks.
 
-A back end is `f(features, labels, domains, mask, tau, mean, need_grad, own, exchange) -> (loss, gradient)`.
+A back end is `f(features, labels, domains, mask, tau, mean, need_grad, own, exchange, slope) -> (loss, gradient)`.
 With `features` `[B, K, D]` the positives are the entries of one row; with `[N, D]`, the rows of one label (and, with
 `domains`, of different domains). It computes the first `own` rows against all. With other ranks it then calls
 `exchange(stats, totals)`: `stats` `[2, entries]` holds each entry's log-sum-exp over its negatives and the summed
 loss's derivative in that, `totals` the summed loss and the number of pairs, and both come back completed in place.
+`slope`, unless None, gets the own rows' part of the derivative in `tau`, which is then a tensor.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fastdg import _backends, _checks, _ranks
-from fastdg.losses import _contrastive_torch
+from fastdg.losses import _contrastive_torch, _temperature
 from fastdg.losses._fused import fused_loss
 
 
@@ -22,7 +23,7 @@ def match_infonce(
     features: Tensor,
     labels: Tensor,
     *,
-    tau: float = 0.05,
+    tau: float | Tensor = 0.05,
     mask: Tensor | None = None,
     reduction: str = "mean",
     group: "_ranks.Group | None" = None,
@@ -32,7 +33,7 @@ def match_infonce(
 
     With `s` the cosine similarity over `tau`, each ordered pair (j, k) within a row costs
     `-log(exp s(j,k) / (exp s(j,k) + sum of exp s(j,i)))`, the sum running over the entries of other labels.
-    Entries where `mask` `[B, K]` is False take no part.
+    Entries where `mask` `[B, K]` is False take no part. `tau` may be a 0-d tensor, and then gets its gradient.
 
     >>> features = torch.tensor([[[1.0, 0.0], [1.0, 0.0]], [[0.0, 1.0], [0.0, 1.0]]])
     >>> match_infonce(features, torch.tensor([0, 1]), tau=1.0)  # log(1 + 2 / e)
@@ -42,8 +43,7 @@ def match_infonce(
     labels = _checks.ids("labels", labels, features)
     mask = _checks.mask(mask, features)
     tau = check_options("match_infonce", tau, reduction, backend)
-    name, sizes = _ranks.name_of(group), _ranks.sizes_of(group, features)
-    return _infonce(features, labels, None, mask, tau, reduction == "mean", name, backend, sizes)
+    return _call(features, labels, None, mask, tau, reduction, group, backend)
 
 
 def infonce(
@@ -51,7 +51,7 @@ def infonce(
     labels: Tensor,
     *,
     domains: Tensor | None = None,
-    tau: float = 0.05,
+    tau: float | Tensor = 0.05,
     reduction: str = "mean",
     group: "_ranks.Group | None" = None,
     backend: str = "auto",
@@ -69,14 +69,33 @@ def infonce(
     labels = _checks.ids("labels", labels, features)
     domains = None if domains is None else _checks.ids("domains", domains, features)
     tau = check_options("infonce", tau, reduction, backend)
-    name, sizes = _ranks.name_of(group), _ranks.sizes_of(group, features)
-    return _infonce(features, labels, domains, None, tau, reduction == "mean", name, backend, sizes)
+    return _call(features, labels, domains, None, tau, reduction, group, backend)
 
 
-def check_options(op: str, tau: float, reduction: str, backend: str) -> float:
+def _call(
+    features: Tensor,
+    labels: Tensor,
+    domains: Tensor | None,
+    mask: Tensor | None,
+    tau: float | Tensor,
+    reduction: str,
+    group: "_ranks.Group | None",
+    backend: str,
+) -> Tensor:
+    rest = reduction == "mean", _ranks.name_of(group), backend, _ranks.sizes_of(group, features)
+    if isinstance(tau, Tensor):
+        return _with_tau(_temperature.packed(features, tau), list(features.shape), labels, domains, mask, *rest)
+    return _infonce(features, labels, domains, mask, tau, *rest)
+
+
+def check_options(op: str, tau: float | Tensor, reduction: str, backend: str) -> float | Tensor:
     _checks.one_of("reduction", reduction, ("mean", "sum"))
     _backends.check_name(op, backend)
-    return _checks.positive("tau", tau)
+    if not isinstance(tau, Tensor):
+        return _checks.positive("tau", tau)
+    if tau.dim() or not tau.is_floating_point():
+        raise ValueError(f"tau must be a number or a 0-d float tensor, got {tau.dtype} of shape {list(tau.shape)}")
+    return tau
 
 
 @cache
@@ -104,10 +123,43 @@ def _compute(
     backend: str,
     sizes: list[int] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    op = "match_infonce" if features.dim() == 3 else "infonce"
-    run = _implementation(_backends.choose_for_loss(op, backend, features))
+    return _run(features, need_grad, labels, domains, mask, tau, None, mean, group, backend, sizes)
+
+
+def _compute_with_tau(
+    packed: Tensor,
+    need_grad: bool,
+    shape: list[int],
+    labels: Tensor,
+    domains: Tensor | None,
+    mask: Tensor | None,
+    mean: bool,
+    group: str | None,
+    backend: str,
+    sizes: list[int] | None = None,
+) -> tuple[Tensor, Tensor]:
+    features, tau, slope = _temperature.unpacked(packed, shape)
+    loss, grad = _run(features, need_grad, labels, domains, mask, tau, slope, mean, group, backend, sizes)
+    return loss, _temperature.packed(grad, slope) if need_grad else grad
+
+
+def _run(
+    features: Tensor,
+    need_grad: bool,
+    labels: Tensor,
+    domains: Tensor | None,
+    mask: Tensor | None,
+    tau: float | Tensor,
+    slope: Tensor | None,
+    mean: bool,
+    group: str | None,
+    backend: str,
+    sizes: list[int] | None,
+) -> tuple[Tensor, Tensor]:
+    backend = _backends.choose_for_loss("match_infonce" if features.dim() == 3 else "infonce", backend, features)
+    run, tau = _implementation(backend), float(tau) if backend == "native" else tau
     if group is None:
-        return run(features, labels, domains, mask, tau, mean, need_grad, features.shape[0], None)
+        return run(features, labels, domains, mask, tau, mean, need_grad, features.shape[0], None, slope)
 
     shares = _ranks.Shares(features, _ranks.named(group), sizes)
     own, width = len(features), features.shape[1:-1].numel()
@@ -120,8 +172,10 @@ def _compute(
 
     features, labels = shares.own_first(features), shares.own_first(labels)
     domains = None if domains is None else shares.own_first(domains)
-    loss, grad = run(features, labels, domains, mask, tau, mean, need_grad, own, exchange)
+    loss, grad = run(features, labels, domains, mask, tau, mean, need_grad, own, exchange, slope)
+    if slope is not None:
+        slope.mul_(shares.world)
     return loss, grad.mul_(shares.world)
 
 
-_infonce = fused_loss("infonce", _compute)
+_infonce, _with_tau = fused_loss("infonce", _compute), fused_loss("infonce_with_tau", _compute_with_tau)

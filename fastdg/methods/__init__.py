@@ -4,14 +4,26 @@ from typing import Any
 
 from fastdg.methods.andmask import ANDMask
 from fastdg.methods.c_mixup import CMixup
+from fastdg.methods.cdann import CDANN
 from fastdg.methods.coral import CORAL
 from fastdg.methods.dann import DANN
+from fastdg.methods.eqrm import EQRM
 from fastdg.methods.erm import ERM
 from fastdg.methods.fish import Fish
+from fastdg.methods.fishr import Fishr
+from fastdg.methods.groupdro import GroupDRO
 from fastdg.methods.irm import IBIRM, IRM
 from fastdg.methods.lisa import LISAMethod
 from fastdg.methods.matchdg import MatchDG
+from fastdg.methods.miro import MIRO
+from fastdg.methods.mixstyle import MixStyle
 from fastdg.methods.mixup import MixupMethod
+from fastdg.methods.mldg import MLDG
+from fastdg.methods.mmd import MMD
+from fastdg.methods.rsc import RSC
+from fastdg.methods.sagnet import SagNet
+from fastdg.methods.sd import SD
+from fastdg.methods.selfreg import SelfReg
 from fastdg.methods.vrex import VREx
 from fastdg.train import Method
 
@@ -30,6 +42,18 @@ METHODS: dict[str, type[Method]] = {
         ANDMask,
         Fish,
         CMixup,
+        GroupDRO,
+        MMD,
+        CDANN,
+        MLDG,
+        SagNet,
+        RSC,
+        SD,
+        Fishr,
+        SelfReg,
+        EQRM,
+        MIRO,
+        MixStyle,
     )
 }
 

@@ -1,39 +1,50 @@
 """IRM (Arjovsky and others, arXiv 1907.02893) and IB-IRM (Ahuja and others, 2106.06607)."""
 
+import torch
 from torch import Tensor
 
 from fastdg import irm_penalty, setting
+from fastdg.methods.warming import RiskPenalty
 from fastdg.models import Outputs
-from fastdg.train import Batch, Method
+from fastdg.train import Batch
 
 
-class IRM(Method, flag="irm"):
-    """After a warm-up, adds `penalty * irm_penalty`."""
+class IRM(RiskPenalty, flag="irm"):
+    """Seeks features on which one head is best in every domain."""
 
-    penalty: float = setting(1.0, "weight of the penalty", search=(0.1, 1e4), log=True, at_least=0)
-    warm_up: float = setting(0.2, "the share of training that has no penalty", search=(0, 0.5), at_least=0, at_most=1)
+    unbiased: bool = setting(
+        False, "leave out each sample's product with itself, as suits small batches", search=[True]
+    )
 
     objectives = ("classification",)
-    balances_domains = True
 
     def losses(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
         terms = super().losses(batch, outputs)
-        if batch.progress > self.warm_up:
-            count = len(self.data.domain_names)
-            value = irm_penalty(outputs.logits, batch.labels, batch.domains, num_domains=count, group=batch.group)
-            terms["irm"] = self.penalty * value
-        return terms
+        return self.rescaled(terms | self.penalties(batch, outputs)) if batch.progress > self.warm_up else terms
+
+    def penalties(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
+        if self.unbiased:
+            return {"irm": self.penalty * _unbiased(batch, outputs.logits)}
+        count = len(self.data.domain_names)
+        value = irm_penalty(outputs.logits, batch.labels, batch.domains, num_domains=count, group=batch.group)
+        return {"irm": self.penalty * value}
 
 
 class IBIRM(IRM, flag="ib-irm"):
-    """IRM plus `bottleneck` times the features' mean variance."""
+    """IRM, with features that vary as little as they can."""
 
     bottleneck: float = setting(0.1, "weight of the features' variance", search=(0.01, 10), log=True, at_least=0)
 
-    def losses(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
-        terms = super().losses(batch, outputs)
-        if batch.progress > self.warm_up:
-            features = outputs.features.flatten(1)
-            centred = features - batch.whole_mean(features.detach())  # The gradient through the mean is zero.
-            terms["variance"] = self.bottleneck * batch.mean(centred.square().mean(1))
-        return terms
+    def penalties(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
+        features = outputs.features.flatten(1)
+        centred = features - batch.whole_mean(features.detach())  # The gradient through the mean is zero.
+        return super().penalties(batch, outputs) | {"variance": self.bottleneck * batch.mean(centred.square().mean(1))}
+
+
+def _unbiased(batch: Batch, logits: Tensor) -> Tensor:
+    """The mean product of two different samples' slopes. A squared mean would also count the slopes' variance."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    slopes = (logits.softmax(1) * (logits - logits.gather(1, batch.labels[:, None]))).sum(1)
+    means, squares = batch.domain_means(torch.stack([slopes, slopes.square()], 1)).T
+    sizes = batch.domain_sizes
+    return ((sizes * means.square() - squares) / (sizes - 1).clamp(min=1)).sum() / (sizes > 1).sum().clamp(min=1)

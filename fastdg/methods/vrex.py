@@ -2,22 +2,19 @@
 
 from torch import Tensor
 
-from fastdg import setting, vrex_penalty
+from fastdg import vrex_penalty
+from fastdg.methods.warming import RiskPenalty
 from fastdg.models import Outputs
-from fastdg.train import Batch, Method
+from fastdg.train import Batch
 
 
-class VREx(Method, flag="vrex"):
-    """After a warm-up, adds `penalty` times the variance of the domains' mean losses."""
-
-    penalty: float = setting(1.0, "weight of the penalty", search=(0.1, 1e4), log=True, at_least=0)
-    warm_up: float = setting(0.2, "the share of training that has no penalty", search=(0, 0.5), at_least=0, at_most=1)
-
-    balances_domains = True
+class VREx(RiskPenalty, flag="vrex"):
+    """Makes the domains' mean losses equal."""
 
     def losses(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
         terms = super().losses(batch, outputs)
-        if batch.progress > self.warm_up:
-            losses, count = batch.sample_losses(outputs.logits), len(self.data.domain_names)
-            terms["vrex"] = self.penalty * vrex_penalty(losses, batch.domains, num_domains=count, group=batch.group)
-        return terms
+        if batch.progress <= self.warm_up:
+            return terms
+        losses, count = batch.sample_losses(outputs.logits), len(self.data.domain_names)
+        variance = vrex_penalty(losses, batch.domains, num_domains=count, group=batch.group)
+        return self.rescaled(terms | {"vrex": self.penalty * variance})

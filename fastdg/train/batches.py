@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fastdg._numeric import widened
-from fastdg._random import seed_for
-from fastdg._ranks import SizedGroup, shared_sum
+from fastdg._numeric import sent, widened
+from fastdg._random import generator_for, seed_for
+from fastdg._ranks import Shares, SizedGroup, shared_sum
 from fastdg.data import DomainDataset
 from fastdg.data.loading import Pick
 from fastdg.data.transfer import map_tensors, send_together
@@ -72,7 +72,8 @@ class Batch:
     counts: Sequence[int]  # each rank's number of samples
     data: DomainDataset
     runtime: Runtime
-    seed: int
+    seed: int  # of this rank's augmentation
+    epoch_seed: int = 0
 
     @property
     def count(self) -> int:
@@ -116,6 +117,39 @@ class Batch:
     def present_domains(self) -> Tensor:
         """`[k]`: the domains that any rank has in this step, ascending."""
         return self._sorting_on_device["present"]
+
+    @property
+    def domain_sizes(self) -> Tensor:
+        """`[k]`: how many samples each of those has, over all ranks."""
+        return self._sorting_on_device["whole"]
+
+    def joined(self, values: Tensor) -> Tensor:
+        """All ranks' `values` `[n, ...]` in the order of the draw, for a term that every rank then computes alike."""
+        values = self._of_each_sample(values) if values.is_floating_point() else values
+        if (group := self.group) is None:
+            return values
+        parts = Shares(values, group).parts(values.detach())
+        if values.is_floating_point():  # DDP's averaging divides the factor out again.
+            parts[group.rank()] = values.detach() + group.size() * (values - values.detach())
+        return torch.cat(parts)[sent(self._draw_order, values.device)]
+
+    def split_by_domain(self, joined: Tensor) -> Sequence[Tensor]:
+        """The rows of each of `present_domains`, from values that `joined` gave."""
+        domains = self.data.domains[torch.cat([share.indices() for share in self.shares])[self._draw_order]]
+        return joined[sent(domains.argsort(stable=True), joined.device)].split(self._sorting[1].sum(0).tolist())
+
+    @cached_property
+    def _draw_order(self) -> Tensor:
+        return torch.cat([torch.arange(count) for count in self.counts]).argsort(stable=True)
+
+    @cached_property
+    def generator(self) -> torch.Generator:
+        """On the CPU. It depends on the seed and the step alone, so it is the same on every rank."""
+        return generator_for(self.epoch_seed, "step", self.step)
+
+    def random(self, *shape: int) -> Tensor:
+        """Uniform numbers from `generator`, on the device."""
+        return sent(torch.rand(shape, generator=self.generator), self.runtime.device)
 
     def through(self, model: nn.Module, function: Callable[..., T], *inputs: Any) -> T:
         """`function(*inputs)`, a forward pass of `model` on the samples, in pieces if the run has a `micro_batch`."""
@@ -212,6 +246,7 @@ def load_batches(
             data=data,
             runtime=runtime,
             seed=picks[0].seed or 0,
+            epoch_seed=seed,
         )
 
 

@@ -134,6 +134,10 @@ class Method:
         """Runs before the first epoch (`done` is 0) and after each. Returns figures for that epoch's record."""
         return {}
 
+    def may_keep(self, progress: float) -> bool:
+        """Whether validation may choose an epoch that ends this far through training. It stays True once it is."""
+        return True
+
     def earlier_stages(self) -> list[Stage]:
         return []
 

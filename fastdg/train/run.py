@@ -234,7 +234,10 @@ class Run:
             return False
         if loop.average is not None and loop.average.finished:
             return True
-        return self.selection.out_of_patience(self.history)
+        return self.selection.out_of_patience(list(filter(self._may_keep, self.history)))
+
+    def _may_keep(self, record: Record) -> bool:
+        return self.method.may_keep(record["epoch"] / self.settings.epochs)
 
     def _epoch(self, loop: Loop) -> None:
         figures = loop.next_epoch(lambda: self._save_if_due(loop))
@@ -244,7 +247,7 @@ class Run:
             self.ranks.copy_first(model, buffers_only=True)
             with self.timing.of("evaluation"):
                 record |= self.selection.scores(model)
-            if self.selection.prefers(record, self.best):
+            if self.selection.prefers(record, self.best if self.best and self._may_keep(self.best) else None):
                 self.best, self.best_weights = record, _snapshot(model)
         self.history.append(record)
         self._save(loop)

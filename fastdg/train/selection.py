@@ -51,7 +51,7 @@ class Selection:
 
     def prefers(self, record: Record, best: Record | None) -> bool:
         """A tie goes to the later epoch, which has more of any penalty. SWAD chooses its own steps."""
-        if self.val is None or best is None or self.settings.average_weights == "swad":
+        if self.val is None or best is None or self.settings.average_weights == "swad" or self.settings.keep == "last":
             return True
         return self._merit(record) >= self._merit(best)
 

@@ -40,6 +40,7 @@ class Settings:
     select: str | None = setting(
         None, "the validation score that picks the epoch: any metric, worst_domain_METRIC or worst_group_accuracy"
     )
+    keep: Literal["best", "last"] = setting("best", "which epoch's weights: the one that validates best, or the last")
     patience: int | None = setting(None, "stop after this many validations without a gain", at_least=1)
     average_weights: bool | Literal["swad"] = setting(
         False, "keep the mean of the weights over the last three quarters of the steps, or over those that SWAD finds"

@@ -18,6 +18,8 @@ from fastdg.train.ranks import Ranks
 LOSSES = {
     "match_infonce": lambda x, y, d, mask, **k: fastdg.match_infonce(x, y, mask=mask, **k),
     "infonce": lambda x, y, d, mask, **k: fastdg.infonce(x[:, 0], y, domains=d, **k),
+    "supcon": lambda x, y, d, mask, **k: fastdg.supcon(x[:, 0], y, **k),
+    "mmd": lambda x, y, d, mask, **k: fastdg.mmd(x[:, 0], d, num_domains=3, **k),
     "wide coral": lambda x, y, d, mask, **k: fastdg.coral(x[:, 0], d, num_domains=3, **k),
     "narrow coral": lambda x, y, d, mask, **k: fastdg.coral(x[:, 0, :4], d, **k),
     "match_distance": lambda x, y, d, mask, **k: fastdg.match_distance(x, mask=mask, **k),

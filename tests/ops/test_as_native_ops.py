@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import fastdg
 from fastdg._cases import CASES, backends_of
 
-LOSSES = ["match_infonce", "infonce", "coral", "match_distance"]
+LOSSES = ["match_infonce", "infonce", "supcon", "mmd", "coral", "match_distance"]
 each_loss = pytest.mark.parametrize("name", LOSSES)
 each_pair = pytest.mark.parametrize(("name", "backend"), [(n, b) for n in LOSSES for b in backends_of(n)])
 

@@ -45,6 +45,9 @@ def loss_case(name, rows, width, cut, backend, group, folder, sized=False):
     loss = {
         "match_infonce": lambda: fastdg.match_infonce(y, labels, mask=mask, **options),
         "infonce": lambda: fastdg.infonce(y[:, 0], labels, domains=domains, tau=0.01, reduction="sum", **options),
+        "infonce, learnt tau": lambda: fastdg.infonce(y[:, 0], labels, tau=0.1 + layer.weight[0, 0].abs(), **options),
+        "supcon": lambda: fastdg.supcon(y[:, 0], labels, tau=0.1 + layer.weight[0, 0].abs(), **options),
+        "mmd": lambda: fastdg.mmd(y[:, 0], domains, **options),
         "coral": lambda: fastdg.coral(y[:, 0], domains, convention="domainbed", **options),
         "match_distance": lambda: fastdg.match_distance(y, mask=mask, **options),
         "irm_penalty": lambda: fastdg.irm_penalty(y[:, 0], labels, domains, **options),
@@ -111,7 +114,9 @@ def usable(op):
     return [b for b in _backends.SERVES.get(op, [None]) if b is None or not _backends.why_not(b, CPU)]
 
 
-for op in ("match_infonce", "infonce", "coral", "match_distance", "irm_penalty", "vrex_penalty"):
+for backend in usable("infonce"):
+    CASES[f"learnt tau-{backend}"] = partial(loss_case, "infonce, learnt tau", 21, 7, 8, backend)
+for op in ("match_infonce", "infonce", "supcon", "mmd", "coral", "match_distance", "irm_penalty", "vrex_penalty"):
     # CORAL exchanges rows in the first shape and moments in the second.
     for shape in [(21, 40), (41, 4)] if op == "coral" else [(21, 7)]:
         for backend in usable(op):

@@ -1,13 +1,16 @@
 """Each step of each method against its plain formula, in float64 and one sample at a time.
 
 A new method joins by adding a function with `@formula(...)`. It gets the method and the state before a step, moves the
-weights as the step should under plain SGD, and returns the loss that should be recorded. It uses nothing of fastdg.
+weights as the step should under plain SGD, and returns the loss that should be recorded, if one is.
+It uses nothing of fastdg.
 """
 
 import copy
 import math
+from dataclasses import replace
 from functools import partial
 from itertools import combinations
+from statistics import NormalDist
 from types import SimpleNamespace
 
 import pytest
@@ -49,12 +52,16 @@ def by_domain(at):
     ]
 
 
+def trainable(module):
+    return [weight for weight in module.parameters() if weight.requires_grad]
+
+
 def gradients(loss, module):
-    return torch.autograd.grad(loss, list(module.parameters()), retain_graph=True, materialize_grads=True)
+    return torch.autograd.grad(loss, trainable(module), retain_graph=True, materialize_grads=True)
 
 
 def move(module, slopes):
-    for weight, slope in zip(module.parameters(), slopes, strict=True):
+    for weight, slope in zip(trainable(module), slopes, strict=True):
         weight.data -= RATE * slope
 
 
@@ -196,6 +203,180 @@ def fish(method, at):
     return mean(risks)
 
 
+@formula(fastdg.IRM(penalty=500.0, warm_up=0.4, unbiased=True))
+def rescaled_unbiased_irm(method, at):
+    if at.progress <= method.warm_up:
+        return erm(method, at)
+    scale = torch.ones((), dtype=torch.float64, requires_grad=True)
+    losses = {i: cross_entropy(scale * at.net.model(at.x[i]), at.labels[i]) for i in at.samples}
+    slopes = {i: torch.autograd.grad(loss, scale, create_graph=True)[0] for i, loss in losses.items()}
+    products = mean(mean(slopes[i] * slopes[j] for i, j in combinations(part, 2)) for part in by_domain(at))
+    return descend(at, risk(at, at.samples) / method.penalty + products)
+
+
+FORMULAS.append((replace(REGISTERED["c-mixup"], bandwidth=0.6), mixup))
+
+
+def features_of(at):
+    return torch.stack([at.net.model.featurizer(at.x[i]) for i in at.samples])
+
+
+def batch_risk(at, logits):
+    return mean(cross_entropy(row, at.labels[i]) for row, i in zip(logits, at.samples, strict=True))
+
+
+@formula(fastdg.method("sd", penalty=0.3))
+def spectral_decoupling(method, at):
+    return descend(at, risk(at, at.samples) + method.penalty * (at.net.model.head(features_of(at)) ** 2).mean())
+
+
+@formula(fastdg.method("mmd", penalty=2.0))
+def discrepancy(method, at):
+    def likeness(some, others):
+        distances = ((some[:, None] - others) ** 2).sum(2)
+        return sum((-(10.0**power) * distances).exp().mean() for power in range(-3, 4))
+
+    parts = [at.net.model.featurizer(at.x[part]) for part in by_domain(at)]
+    gap = mean(likeness(a, a) + likeness(b, b) - 2 * likeness(a, b) for a, b in combinations(parts, 2))
+    return descend(at, risk(at, at.samples) + method.penalty * gap)
+
+
+@formula(fastdg.method("groupdro", eta=2.0), fastdg.method("groupdro", eta=2.0, groups="class-domain"))
+def group_dro(method, at):
+    keys = {i: (at.domains[i], at.labels[i] * (method.groups != "domain")) for i in at.samples}
+    risks = {key: risk(at, [i for i in at.samples if keys[i] == key]) for key in keys.values()}
+    for key, one in risks.items():
+        at.memory[key] = at.memory.get(key, 1) * math.exp(method.eta * (one - mean(risks.values())).item())
+    return descend(at, sum(at.memory[key] * one for key, one in risks.items()) / sum(at.memory[key] for key in risks))
+
+
+@formula(fastdg.method("cdann", penalty=0.7))
+def cdann(method, at):
+    adversary, labels = at.net.adversary, [at.labels[i] for i in at.samples]
+    guesses = adversary.layers(features_of(at) + adversary.classes.weight[labels])
+    pairs = zip(guesses, at.samples, strict=True)
+    error = sum(cross_entropy(row, at.domains[i]) / (3 * labels.count(at.labels[i])) for row, i in pairs)
+    loss, side = (error, adversary) if at.step % 2 else (risk(at, at.samples) - method.penalty * error, at.net.model)
+    move(side, gradients(loss, side))
+    return loss
+
+
+@formula(fastdg.method("mldg", penalty=0.7, meta_test=1))
+def mldg(method, at):
+    *learners, judge = (by_domain(at)[place] for place in torch.randperm(4, generator=at.luck))
+    slopes = []
+    for learner in learners:
+        inner = SimpleNamespace(**vars(at) | {"net": copy.deepcopy(at.net)})
+        risk(inner, learner).backward()
+        slopes.append([weight.grad.clone() for weight in inner.net.parameters()])
+        torch.optim.Adam(inner.net.parameters(), lr=at.lr).step()
+        slopes.append(gradients(method.penalty * risk(inner, judge), inner.net))
+    move(at.net, [sum(each) / 4 for each in zip(*slopes, strict=True)])
+
+
+@formula(fastdg.method("sagnet", penalty=0.7))
+def sagnet(method, at):
+    features, count = features_of(at), len(at.samples)
+    centre, variance = features.mean(1, keepdim=True), features.var(1, keepdim=True)
+    content, own = (features - centre) / (variance + 1e-5).sqrt(), torch.rand(count, 1, generator=at.luck).double()
+    styles, contents = (torch.rand(count, generator=at.luck).argsort() for _ in range(2))
+    mixed_centre, mixed_variance = (own * style + (1 - own) * style[styles] for style in (centre, variance))
+    task = batch_risk(at, at.net.model.head(content * (mixed_variance + 1e-5).sqrt() + mixed_centre))
+    by_style = at.net.style_head(content[contents].detach() * (variance + 1e-5).sqrt() + centre)
+    style, confusion = batch_risk(at, by_style), -method.penalty * by_style.softmax(1).log().mean()
+    for_model, for_style = gradients(task + confusion, at.net.model), gradients(style, at.net.style_head)
+    move(at.net.model, for_model)
+    move(at.net.style_head, for_style)
+    return task + style + confusion
+
+
+@formula(fastdg.method("rsc"))
+def rsc(method, at):
+    head, features, labels = at.net.model.head, features_of(at), [at.labels[i] for i in at.samples]
+    slopes = head.weight.detach()[labels]
+    kept = slopes < slopes.quantile(1 - method.drop_features, 1, keepdim=True)
+    lost = (head(features).softmax(1) - head(features * kept).softmax(1))[range(len(labels)), labels].detach()
+    kept[lost < lost.quantile(1 - method.drop_samples)] = True
+    assert not kept.all()
+    return descend(at, batch_risk(at, head(features * kept)))
+
+
+@formula(fastdg.method("selfreg", penalty=2.0))
+def selfreg(method, at):
+    features, labels = features_of(at), [at.labels[i] for i in at.samples]
+    lam = (torch.sin(torch.rand(1, generator=at.luck)[0] * (math.pi / 2)) ** 2).item()
+
+    def partners():
+        shuffled = torch.rand(len(labels), generator=at.luck).argsort().tolist()
+        queues = {label: iter([place for place in shuffled if labels[place] == label]) for label in labels}
+        return [next(queues[label]) for label in labels]
+
+    first, second, projected = partners(), partners(), features
+    for place, layer in enumerate(at.net.projector):
+        projected = nn.functional.batch_norm(layer(projected.relu() if place else projected), None, None, training=True)
+
+    def gap(own, others):
+        blend = lam * others[first] + (1 - lam) * others[second]
+        return lam * ((own - others[first]) ** 2).mean() + (1 - lam) * ((own - blend) ** 2).mean()
+
+    logits, task = at.net.model.head(features), risk(at, at.samples)
+    return descend(
+        at, task + method.penalty * min(task.item(), 1) * (gap(logits, logits) + 0.3 * gap(features, projected))
+    )
+
+
+@formula(fastdg.method("fishr", penalty=3.0, warm_up=0.4, ema=0.8))
+def fishr(method, at):
+    def slope(i):
+        parts = torch.autograd.grad(risk(at, [i]), list(at.net.model.head.parameters()), create_graph=True)
+        return torch.cat([part.flatten() for part in parts])
+
+    variances = []
+    for domain, part in enumerate(by_domain(at)):
+        variance = torch.stack([slope(i) for i in part]).var(0, correction=0)
+        smooth = method.ema * at.memory.get(domain, 0) + (1 - method.ema) * variance
+        at.memory[domain] = smooth.detach()
+        variances.append(smooth / (1 - method.ema))
+    gap = mean(((variance - mean(variances)) ** 2).mean() for variance in variances)
+    return descend(at, risk(at, at.samples) + (at.progress > method.warm_up) * method.penalty * gap)
+
+
+@formula(fastdg.method("eqrm", warm_up=0.4, quantile=0.8))
+def eqrm(method, at):
+    risks = torch.stack([risk(at, part) for part in by_domain(at)])
+    if at.progress <= method.warm_up:
+        return descend(at, risks.mean())
+    bandwidth = 1.06 * risks.std() * len(risks) ** -0.2
+    low, high = (end + bandwidth * NormalDist().inv_cdf(method.quantile) for end in (risks.min(), risks.max()))
+    for _ in range(32):
+        middle = (low + high) / 2
+        below = mean(NormalDist(one, bandwidth.item()).cdf(middle.item()) for one in risks.tolist())
+        low, high = (middle, high) if below <= method.quantile else (low, middle)
+    return descend(at, low)
+
+
+@formula(fastdg.method("miro", penalty=0.3))
+def miro(method, at):
+    first = at.memory.setdefault("first", at.net.model.featurizer(at.x).detach())[at.samples]
+    variance = (1 + at.net.spread.exp()).log() + 1e-5
+    assert at.step or variance[0].item() == pytest.approx(0.1)
+    surprise = ((features_of(at) - first) ** 2 / variance + variance.log()).mean() / 2
+    return descend(at, risk(at, at.samples) + method.penalty * surprise)
+
+
+@formula(fastdg.method("mixstyle", alpha=1.0, chance=1.0))
+def mixstyle(method, at):
+    features, count = features_of(at), len(at.samples)
+    with torch.random.fork_rng(devices=[]):
+        torch.rand(())
+        lam, others = torch.distributions.Beta(1.0, 1.0).sample((count,))[:, None].double(), torch.randperm(count)
+    centre, deviation = features.detach().mean(1, keepdim=True), (features.detach().var(1, keepdim=True) + 1e-6).sqrt()
+    mixed_centre, mixed_deviation = (lam * style + (1 - lam) * style[others] for style in (centre, deviation))
+    return descend(
+        at, batch_risk(at, at.net.model.head((features - centre) / deviation * mixed_deviation + mixed_centre))
+    )
+
+
 def test_every_method_has_a_formula():
     assert {method.flag for method, _ in FORMULAS} == {method.flag for method in REGISTERED.values()}
 
@@ -207,17 +388,20 @@ def test_each_step_equals_the_plain_formula(method, plain, monkeypatch):
     labels, domains = [i % 3 for i in range(48)], [i // 12 for i in range(48)]
     x = torch.randn(48, 5, dtype=torch.float64) + torch.eye(5)[labels] + torch.randn(4, 5)[domains]
     model = fastdg.Classifier(nn.Sequential(nn.Linear(5, 4), nn.Tanh()), nn.Linear(4, 3)).double()
-    step_on, stages = Loop.step_on, []
+    step_on, stages, memory = Loop.step_on, [], {}
 
     def checked(loop, batch):
-        (draw,), net = batch.shares, copy.deepcopy(nn.ModuleDict(loop.stage.modules))
+        (draw,), net = batch.shares, nn.Module()
+        for name, part in copy.deepcopy(loop.stage.modules).items():
+            setattr(net, name, part)
         at = SimpleNamespace(net=net, x=x, labels=labels, domains=domains, draw=draw, samples=draw.samples.tolist())
         at.stage, at.step = loop.stage.name, stages.count(loop.stage.name)
         at.progress = (at.step + 1) / (2 * loop.stage.epochs)
+        at.memory, at.lr, at.luck = memory, 1e-3, torch.Generator().set_state(batch.generator.get_state())
         loss = plain(method, at)
         step_on(loop, batch)
         torch.testing.assert_close(loop.trained.state_dict(), net.state_dict(), rtol=0, atol=1e-9)
-        assert loop.log.pending["loss"][-1].item() == pytest.approx(loss.item(), abs=1e-9)
+        assert loss is None or loop.log.pending["loss"][-1].item() == pytest.approx(loss.item(), abs=1e-9)
         stages.append(at.stage)
 
     monkeypatch.setattr(Loop, "step_on", checked)

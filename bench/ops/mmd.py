@@ -1,0 +1,62 @@
+"""`mmd`, forward plus backward, beside a loop over pairs of domains and one dense kernel matrix."""
+
+from functools import partial
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+import fastdg
+from bench.rows import Problem, Row, same_loss, with_backward
+from fastdg.losses.discrepancy import GAMMAS
+
+
+def _kernel(some: Tensor, others: Tensor) -> Tensor:
+    distances = torch.addmm(some.square().sum(1)[:, None] + others.square().sum(1), some, others.T, alpha=-2)
+    if some is others:
+        distances = distances * (1 - torch.eye(len(some), device=some.device))
+    total = (distances * -GAMMAS[0]).exp()
+    for gamma in GAMMAS[1:]:
+        total = total + (distances * -gamma).exp()
+    return total
+
+
+def loops(features: Tensor, domains: Tensor, count: int) -> Tensor:
+    """The domains lie one after another, as DomainBed has them."""
+    pairs = list(combinations(features.chunk(count), 2))
+    return torch.stack(
+        [_kernel(a, a).mean() + _kernel(b, b).mean() - 2 * _kernel(a, b).mean() for a, b in pairs]
+    ).mean()
+
+
+def dense(features: Tensor, domains: Tensor, count: int) -> Tensor:
+    weights = ((domains[:, None] == domains).float() - 1 / count) * (count / len(domains)) ** 2
+    return (_kernel(features, features) * weights).sum() * 2 / (count - 1)
+
+
+def problem(count: int, each: int, width: int, dtype: torch.dtype, device: str, tiny: bool) -> Problem:
+    if tiny:
+        each, width = 6, 16
+    domains = torch.arange(count, device=device).repeat_interleave(each)
+    features = (torch.randn(len(domains), width, device=device) * (1 + domains[:, None]) / width**0.5).to(dtype)
+    return Problem(
+        shape=f"{count} x {each:,} x {width:,}, {str(dtype).removeprefix('torch.')}",
+        ours=with_backward(partial(fastdg.mmd, num_domains=count), features, domains),
+        baselines={
+            "loops": with_backward(loops, features, domains, count),
+            "dense/eager": with_backward(dense, features, domains, count),
+            "dense/compiled": with_backward(
+                torch.compile(dense, fullgraph=True, dynamic=False), features, domains, count
+            ),
+        },
+        verify=same_loss,
+        work=(2 * features.nbytes, 3 * len(domains) ** 2 * width),
+    )
+
+
+ROWS = [
+    Row("mmd", "cpu", "3x32x2048", partial(problem, 3, 32, 2048, torch.float32), {"loops": 8, "dense": None}),
+    Row("mmd", "cpu", "4x2048x256", partial(problem, 4, 2048, 256, torch.float32), {"dense": 2}),
+    Row("mmd", "cpu", "4x8192x256", partial(problem, 4, 8192, 256, torch.float32), memory_goal="under 256 MiB"),
+    Row("mmd", "cuda", "4x8192x128", partial(problem, 4, 8192, 128, torch.bfloat16), {"dense": 2}, "1/20 of dense"),
+]

@@ -1,0 +1,60 @@
+"""Class-conditional domain-adversarial training (Li and others, ECCV 2018)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from fastdg import setting
+from fastdg.methods.dann import HIDDEN, MOST_OUTPUTS
+from fastdg.models import Outputs
+from fastdg.train import Batch, Method
+
+
+class _Adversary(nn.Module):
+    def __init__(self, width: int, classes: int, domains: int) -> None:
+        super().__init__()
+        self.classes = nn.Embedding(classes, width)
+        hidden = nn.Linear(width, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, HIDDEN), nn.ReLU()
+        self.layers = nn.Sequential(*hidden, nn.Linear(HIDDEN, domains))
+
+    def forward(self, features: Tensor, labels: Tensor) -> Tensor:
+        guesses: Tensor = self.layers(features.flatten(1) + self.classes(labels))
+        return guesses
+
+
+class CDANN(Method, flag="cdann"):
+    """Makes each class's features defeat a domain classifier. The two sides take steps in turn."""
+
+    penalty: float = setting(
+        1.0, "weight of the domain classifier's confusion", search=(0.01, 100), log=True, at_least=0
+    )
+
+    objectives = ("classification",)
+    balances_domains = True
+
+    def setup(self) -> None:
+        features, count = (
+            self.context.first_output(self.model.featurizer),
+            min(len(self.data.present_domains()), MOST_OUTPUTS),
+        )
+        self.columns = (((self.data.domains.bincount() > 0).cumsum(0) - 1) % count).to(features.device)
+        self.adversary = _Adversary(features.numel(), len(self.data.classes), count).to(features.dtype)
+
+    def losses(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
+        labels = batch.joined(batch.labels)
+        sizes = labels.new_zeros(len(self.data.classes)).index_add_(0, labels, torch.ones_like(labels))
+
+        def error(guesses: Tensor) -> Tensor:
+            """Each class counts alike."""
+            each = F.cross_entropy(guesses, self.columns[batch.domains], reduction="none")
+            return batch.mean(each / sizes[batch.labels]) * (len(labels) / len(sizes))
+
+        if batch.step % 2:
+            return {"domain": error(self.adversary(outputs.features.detach(), batch.labels))}
+        frozen = {name: weight.detach() for name, weight in self.adversary.named_parameters()}
+        guesses = functional_call(self.adversary, frozen, (outputs.features, batch.labels))
+        return super().losses(batch, outputs) | {"confusion": -self.penalty * error(guesses)}
+
+    def skips_modules(self) -> bool:
+        return True

@@ -1,0 +1,34 @@
+"""Meta-learning for domain generalization (Li and others, arXiv 1710.03463), to first order."""
+
+from itertools import cycle
+
+import torch
+
+from fastdg import setting
+from fastdg.train import Batch, Method, Step
+
+
+class MLDG(Method, flag="mldg"):
+    """Asks that a step on one domain also help another."""
+
+    penalty: float = setting(1.0, "weight of the loss in the other domain", search=(0.1, 10), log=True, at_least=0)
+    meta_test: int = setting(2, "how many of a step's domains only judge the others' steps", search=[1, 2], at_least=1)
+
+    balances_domains = True
+
+    def take_step(self, step: Step, batch: Batch) -> None:
+        parts = list(batch.by_domain())
+        parts = [parts[place] for place in torch.randperm(len(parts), generator=batch.generator).tolist()]
+        learners = max(1, len(parts) - self.meta_test)
+        weights = [weight.detach() for weight in step.parameters()]
+        before, totals = [weight.clone() for weight in weights], [torch.zeros_like(weight) for weight in weights]
+        for learner, judge in zip(parts[:learners], cycle(parts[learners:] or parts)):
+            gradients = step.gradients(step.losses(learner))
+            torch._foreach_add_(totals, gradients, alpha=1 / len(parts))
+            # The first step of a new Adam, which needs neither an optimiser nor a copy of the model.
+            sizes = torch._foreach_add(torch._foreach_abs(gradients), 1e-8)
+            torch._foreach_addcdiv_(weights, gradients, sizes, value=-self.context.settings.lr)
+            judged = {f"meta_{name}": self.penalty * term for name, term in step.losses(judge).items()}
+            torch._foreach_add_(totals, step.gradients(judged), alpha=1 / len(parts))
+            torch._foreach_copy_(weights, before)
+        step.apply(totals)
