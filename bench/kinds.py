@@ -98,7 +98,7 @@ def measure(file: Path, kind: Kind, variant: str) -> dict[str, Any]:
     held_out = [[name] for name in sorted(set(pd.read_csv(file)[kind.domain]))] if kind.domain else [None]
     means, started = [], time.monotonic()
     for seed in range(1 if variant == "scikit-learn" else SEEDS):
-        scores = []
+        scores: list[float] = []
         for names in held_out:
             experiment = Experiment(data | {"test_domains": names}, training={"seed": seed})
             first = not seed and not scores

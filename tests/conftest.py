@@ -8,6 +8,7 @@ import torch
 from hypothesis import settings
 from standins import pretend_cuda
 
+os.environ["HF_HUB_OFFLINE"] = "1"  # No test may download.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

@@ -32,3 +32,46 @@ def test_the_text_example_learns_with_a_tiny_encoder(tmp_path, monkeypatch):
     transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(tmp_path)
     monkeypatch.setattr("sys.argv", ["text_mixup.py", str(tmp_path)])
     assert runpy.run_path(str(EXAMPLES / "text_mixup.py"))["accuracy"] > 0.85
+
+
+def test_the_graph_example_tells_rings_from_chains(tmp_path, monkeypatch):
+    pytest.importorskip("rdkit"), pytest.importorskip("torch_geometric")
+    rows = [
+        f"{'C' * (1 + i % 5)}{('O', 'c1ccccc1')[i % 2]},{i % 7},{('train', 'test')[i >= 280]},{i % 2},{1 - i % 2}"
+        for i in range(300)
+    ]
+    (table := tmp_path / "t.csv").write_text("\n".join(["smiles,scaffold,split,NR-ring,SR-chain", *rows]))
+    monkeypatch.setattr("sys.argv", ["", str(table), "3"])
+    monkeypatch.syspath_prepend(EXAMPLES)
+    assert runpy.run_path(str(EXAMPLES / "tox21_graphs.py"))["auroc"] > 0.9
+
+
+def saved_with_a_tokeniser(model, folder):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", *"()=.,_:"]
+    pytest.importorskip("transformers").BertTokenizer(vocab={w: i for i, w in enumerate(words)}).save_pretrained(folder)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def test_the_next_token_example_learns_with_a_tiny_model(tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(
+        vocab_size=13, n_embd=64, n_layer=1, n_head=2, n_positions=64, tie_word_embeddings=False
+    )
+    monkeypatch.setattr("sys.argv", ["", saved_with_a_tokeniser(transformers.GPT2LMHeadModel(config), tmp_path)])
+    monkeypatch.syspath_prepend(EXAMPLES)
+    found = runpy.run_path(str(EXAMPLES / "next_token.py"))
+    assert found["after"] > found["before"] + 0.1
+
+
+def test_the_back_translation_example_matches_each_sentence_with_its_own(tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    translator = transformers.T5Config(vocab_size=13, d_model=8, d_kv=4, d_ff=8, num_layers=1, decoder_start_token_id=0)
+    encoder = transformers.BertConfig(vocab_size=13, hidden_size=24, num_hidden_layers=1, intermediate_size=8)
+    models = transformers.T5ForConditionalGeneration(translator), transformers.BertModel(encoder)
+    rows = [f"{('good', 'bad')[i % 2]},{i % 2},{'ab'[i // 20]}" for i in range(40)]
+    (table := tmp_path / "t.csv").write_text("\n".join(["text,label,domain", *rows]))
+    folders = [saved_with_a_tokeniser(model, tmp_path / str(place)) for place, model in enumerate(models)]
+    monkeypatch.setattr("sys.argv", ["", str(table), *folders])
+    assert runpy.run_path(str(EXAMPLES / "back_translation.py"))["history"][-1]["match_overlap"] == 1

@@ -57,7 +57,7 @@ def command(shared: str, variant: str, held_out: str, seed: int, data: str) -> F
 def search(variant: str, held_out: str, seed: int, data: str) -> Figures:
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
         words = ["--data", data, "--test-domains", held_out, "--seed", str(seed), "--jobs", "1", "--out", out]
-        if status := main([variant, *words]):
+        if status := main([*variant.split(), *words]):
             raise SystemExit(status)
         results = json.loads(Path(out, "best", "results.json").read_text())
     return {key: results[key] for key in USUAL if key in results}
@@ -106,12 +106,15 @@ EXPERIMENTS = {
         once=("lisa --alpha 0", "mixup", "matchdg --contrastive-epochs 2", "coral", "dann", "irm", "ib-irm", "vrex"),
     ),
     "irm-colored-mnist": Experiment(
-        partial(command, "--data irm-colored-mnist --data-dir {data}"), ("irm", "vrex"), USUAL[:2], once=("ib-irm", "erm")
+        partial(command, "--data irm-colored-mnist --data-dir {data}"),
+        ("vrex", "irm", "erm --epochs 20"),
+        USUAL[:2],
+        seeds=1,
     ),
     "pacs-features": Experiment(
         partial(command, "--data {data}"), ("erm --backbone linear", "erm", "matchdg"), held_out=PACS
     ),
-    "pacs-search": Experiment(search, ("search",), held_out=PACS),
+    "pacs-search": Experiment(search, ("search --trials 6",), held_out=PACS),
     "fine-tuning": Experiment(
         partial(command, "--data {data} --image-size 112 --epochs 3 --batch-size 24 --lr 1e-4"),
         tuple(f"erm {flags}" for flags in FINE_TUNING),

@@ -3,6 +3,8 @@
 import statistics
 from typing import Any
 
+from bench.report import methods
+
 File = dict[str, Any]
 TITLES = {
     "val_accuracy": "Validation",
@@ -96,6 +98,40 @@ def kinds(file: File) -> str:
     return (
         f"{table(['Data', 'Metric', 'scikit-learn', 'ERM', 'MatchDG', '`search`', 'Goal'], lines)}\n\n{_where(file)}."
     )
+
+
+def steps(file: File) -> str:
+    head = ["Flag", "What it does", "Objectives", "Source", "Cost", "Differs from DomainBed's"]
+    cost = f"Cost is the time for each image, in ERM steps: {file['work']}; {_where(file)}."
+    return f"{table(head, methods.lines(file['costs']))}\n\n{cost}"
+
+
+def tuned(file: File) -> str:
+    return f"{file['table']}\n\n{_where(file)}."
+
+
+def images(file: File) -> str:
+    speed, scores = file["speed"], file["accuracy"]
+    seconds = [f"{speed['seconds'][side]:.1f} s" for side in ("files", "array")]
+    shares = [f"{scores[side]:.1%}" for side in ("ours", "pillow")]
+    error = f"{100 * scores['difference']:.1f} ± {100 * scores['standard_error_over_seeds']:.1f} points"
+    lines = [
+        [
+            speed["work"],
+            seconds[0],
+            "a uint8 array",
+            seconds[1],
+            f"{speed['ratio']:.2f}x; the goal is {speed['goal']}x",
+        ],
+        [f"Accuracy on the PACS sample after {scores['work']}", shares[0], "Pillow", shares[1], error],
+    ]
+    return f"{table(['Work', 'fastdg', 'Against', 'That way', 'Gap'], lines)}\n\n{_where(speed)}."
+
+
+def frozen(file: File) -> str:
+    head = ["Images", "Passes through the backbone: fine-tuned", "Frozen", "Frozen, a second table"]
+    counts = [f"{file[key]:,}" for key in ("images", "seen_unfrozen", "seen_frozen", "seen_frozen_again")]
+    return f"{table(head, [counts])}\n\nFor `compare {file['table']}`."
 
 
 def domainlab(file: File) -> str:

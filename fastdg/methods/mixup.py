@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +46,7 @@ class MixupMethod(Method, flag="mixup"):
     layer: str | None = setting(None, "mix this module's output (default: the inputs)")
     balance_groups: bool = setting(False, "draw each pair of class and domain equally often", search=[False, True])
 
-    objectives = ("classification", "regression", "multilabel")
+    objectives: ClassVar[tuple[str, ...]] = ("classification", "regression", "multilabel")
 
     def setup(self) -> None:
         self._layer: nn.Module | None = None

@@ -28,6 +28,9 @@ class MLDG(Method, flag="mldg"):
             # The first step of a new Adam, which needs neither an optimiser nor a copy of the model.
             sizes = torch._foreach_add(torch._foreach_abs(gradients), 1e-8)
             torch._foreach_addcdiv_(weights, gradients, sizes, value=-self.context.settings.lr)
+            if self.context.runtime.precision == torch.float16:  # An overflow stays in `totals`, and skips the update.
+                for weight, start in zip(weights, before, strict=True):
+                    torch.where(weight.isnan(), start, weight, out=weight)
             judged = {f"meta_{name}": self.penalty * term for name, term in step.losses(judge).items()}
             torch._foreach_add_(totals, step.gradients(judged), alpha=1 / len(parts))
             torch._foreach_copy_(weights, before)

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -29,7 +30,7 @@ class Alarm:
     @contextmanager
     def listening(self, ranks: Ranks) -> Iterator[None]:
         """A handler of the user's own is left alone, and a thread can have none."""
-        self.group = dist.new_group(backend="gloo") if ranks.world > 1 else None
+        self.group = cast(dist.ProcessGroup, dist.new_group(backend="gloo")) if ranks.world > 1 else None
         ours = (
             threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         )

@@ -75,3 +75,14 @@ def test_match_nearest(backend, half, width, device):
     labels, domains = torch.cat([classes, classes.flip(0)]), torch.arange(2 * half, device=device) // half
     table = fastdg.match_nearest(features, labels, domains, backend=backend)
     assert torch.equal(table, torch.stack([first, 2 * half - 1 - first], 1))
+
+
+@pytest.mark.parametrize("name", ["supcon", "mmd"])
+def test_losses_over_all_pairs(name, device):
+    """The matrix of pairs, which is never whole, passes 2^31 elements. PyTorch's path is the judge."""
+    require_free_memory(16)
+    arguments = CASES[name].arguments(64, device)
+    arguments = {k: torch.cat([v] * 480) if isinstance(v, torch.Tensor) else v for k, v in arguments.items()}
+    arguments["features"] += 0.05 * torch.randn_like(arguments["features"])
+    status, detail = judge(*(CASES[name].answer(arguments, backend) for backend in ("triton", "torch")))
+    assert status == "ok", detail

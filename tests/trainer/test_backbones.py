@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import transformers
@@ -152,9 +153,7 @@ def test_mistakes_are_named(capsys, monkeypatch):
     save_vit(), save_bert()
     assert "it takes text, and the data is images" in refusal("train --data images --backbone hf:bert")
     assert "it takes images, and the data is text" in refusal("train --data texts.npz --backbone hf:vit")
-    assert "--backbone hf:NAME" in refusal("train --data texts.npz")
     assert "cannot take text" in refusal("train --data texts.npz --backbone mlp")
-    assert "which backbone to freeze" in refusal("embed texts.npz --out f.npz")
     assert "would replace the data" in refusal("embed texts.npz --out texts.npz")
 
     config = json.loads(Path("vit/config.json").read_text())
@@ -242,3 +241,20 @@ def test_a_frozen_run_resumes_to_the_same_bits_with_a_cold_cache():
     shutil.rmtree("cache")
     experiment.run("stopped", resume=True)
     torch.testing.assert_close(fastdg.load("stopped").state_dict(), fastdg.load("whole").state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("flags", ["", "--no-freeze-backbone --method lisa"])
+def test_a_table_of_text_trains_by_default_and_predicts(flags, monkeypatch, capsys):
+    save_bert()
+    monkeypatch.setattr("fastdg.experiment.recipes.TEXT_BACKBONE", "hf:bert")
+    arrays = np.load("texts.npz")
+    table = pd.DataFrame({"text": arrays["x"], "label": arrays["y"], "domain": arrays["domain"]})
+    table.to_csv("texts.csv", index=False)
+    table[["text", "domain"]].to_csv("new.csv", index=False)
+    assert cli.main(f"train --data texts.csv --epochs 1 --out run {flags}".split()) == 0
+    experiment = fastdg.Experiment.load("run/config.yaml")
+    assert experiment.model.freeze_backbone == (not flags)
+    assert not flags or experiment.method.settings["layer"] == "featurizer"
+    capsys.readouterr()
+    assert cli.main(["predict", "run", "new.csv"]) == 0
+    assert len(capsys.readouterr().out.splitlines()) == len(table) + 1

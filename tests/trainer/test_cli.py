@@ -95,12 +95,12 @@ def test_a_registered_method_gets_its_flags(monkeypatch, capsys):
     [
         ("--data nowhere", "rotated-digits"),
         ("--data pickled.npz", "pickle"),
-        ("--data partial.npz", "lacks domain"),
+        ("--data partial.npz", "lacks y"),
         ("--data nan.npz", "NaN"),
         ("--data text.npz", "not an .npz"),
         ("--data . --backbone cnn", "no images"),
         ("--data d.npz --test-domains cartoon", "art, photo, sketch"),
-        ("--data d.npz --train-domains art", "two training domains"),
+        ("--data d.npz --train-domains art --method matchdg", "two training domains"),
         ("--data d.npz --backbone cnn", "takes images"),
         ("--data d.npz --backbone resnet18", "pip install timm"),
         ("--data d.npz --image-size 8", "--image-size"),
@@ -134,7 +134,7 @@ def test_a_mistake_gets_one_line_and_status_2(arrays, capsys, monkeypatch, flags
     monkeypatch.setitem(sys.modules, "timm", None)
     monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
     np.savez("pickled.npz", **arrays | {"y": arrays["y"].astype(object)})
-    np.savez("partial.npz", x=arrays["x"], y=arrays["y"])
+    np.savez("partial.npz", x=arrays["x"], domain=arrays["domain"])
     np.savez("nan.npz", **arrays | {"x": arrays["x"] * np.nan})
     Path("text.npz").write_text("x,y,domain")
     with pytest.raises(SystemExit, match="2"):

@@ -33,7 +33,7 @@ def test_coral_batches_have_two_distinct_samples_of_several_domains(make_model, 
     _, stage = started(CORAL(), make_model(), data)
     draws = stage.draws(size, torch.Generator().manual_seed(0))
     assert all((domains[draw].bincount() >= 2).sum() >= 2 and len(draw.unique()) == len(draw) for draw in draws)
-    assert len(draws) == math.ceil(len(data) / size) and (torch.cat(draws) == 0).sum() == 1
+    assert len(draws) == math.ceil(len(data) / size) and (torch.cat(list(draws)) == 0).sum() == 1
 
 
 def test_coral_term(data, make_model):

@@ -14,7 +14,7 @@ def hduva(shape=(8,), **options):
     return fastdg.HDUVA(*encoders, torch.zeros(1, *shape), 3, **options)
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", [name for name, kind in METHODS.items() if "classification" in kind.objectives])
 def test_it_trains_under_every_method(data, name):
     history = fastdg.fit(
         model := hduva(), data, METHODS[name](), epochs=4, batch_size=16, optimizer=lambda p: torch.optim.Adam(p, 0.01)

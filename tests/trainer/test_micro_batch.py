@@ -49,8 +49,8 @@ SETTINGS = [(name, {}) for name in METHODS if "classification" in METHODS[name].
 @pytest.mark.parametrize(("name", "settings"), SETTINGS)
 def test_every_method_trains_the_same_with_no_more_inputs_in_the_network(name, settings, data):
     settings = settings | ({"contrastive_epochs": 1} if name == "matchdg" else {})
-    if name in ("sagnet", "mixstyle"):
-        pytest.skip("they mix the statistics of the samples that are in the network together")
+    if name == "mixstyle":
+        pytest.skip("it mixes the statistics of the samples that are in the network together")
 
     def trained(micro_batch):
         torch.manual_seed(0)
