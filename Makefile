@@ -10,7 +10,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --d
 # A change to one of these needs a new install; Python sources are picked up in place.
 BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt) $(shell find csrc -type f)
 
-.PHONY: demo test test-pretend lint test-oldest test-newest test-asan bench tune gpu-check
+.PHONY: demo test test-pretend lint docs test-oldest test-newest test-asan bench tune gpu-check
 
 demo: $(VENV)/.core-installed
 	$(BIN)/fastdg train $(ARGS)
@@ -27,6 +27,10 @@ lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+# A broken link or anchor fails the build.
+docs: $(VENV)/.dev-installed
+	$(BIN)/mkdocs build $(ARGS)
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python -m pytest tests/ops tests/kernels $(ARGS)

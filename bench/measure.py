@@ -28,7 +28,9 @@ def measure(row: Row, benchmark: Any, tiny: bool) -> dict[str, Any]:
     if row.device == "cuda" and not torch.cuda.is_available():
         raise NotRun("no CUDA device")
     problem = _build(row, tiny)
-    ours, backend = problem.ours(), _backends.used.get(row.op, "torch")
+    _backends.used.clear()
+    ours = problem.ours()
+    backend = ", ".join(sorted(set(_backends.used.values()))) or "-"
     sides, missing = verified(row.sides(problem), problem, ours)
     del ours
     record: dict[str, Any] = {
@@ -64,7 +66,9 @@ def floor(problem: Problem, device: str) -> dict[str, float]:
         inside += time.perf_counter()
         return result
 
-    passes = {name: partial(timed, getattr(_C, name)) for name in ("infonce", "coral", "distance", "nearest", "mix")}
+    passes = {
+        name: partial(timed, getattr(_C, name)) for name in ("infonce", "coral", "distance", "nearest", "mix", "mmd")
+    }
     with mock.patch.multiple(_C, **passes):  # type: ignore[call-overload]
         start = time.perf_counter()
         while time.perf_counter() - start < 0.5:

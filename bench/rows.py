@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastdg._cases import Answer, judge
 
+OUR_TORCH = "our PyTorch path"  # the baseline that is `backend="torch"`
 Side = Callable[[], Any]  # one whole call on inputs made beforehand; returns its answer
 
 

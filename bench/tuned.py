@@ -13,7 +13,7 @@ from fastdg.methods import METHODS
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
-    for name, default in (("--trials", "3"), ("--seeds", "1"), ("--jobs", "2")):
+    for name, default in (("--trials", "2"), ("--seeds", "1"), ("--jobs", "2")):
         parser.add_argument(name, default=default)
     args = parser.parse_args()
     methods = [flag for flag, kind in METHODS.items() if "classification" in kind.objectives]

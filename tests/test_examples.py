@@ -57,7 +57,7 @@ def test_the_next_token_example_learns_with_a_tiny_model(tmp_path, monkeypatch):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     config = transformers.GPT2Config(
-        vocab_size=13, n_embd=64, n_layer=1, n_head=2, n_positions=64, tie_word_embeddings=False
+        vocab_size=14, n_embd=64, n_layer=1, n_head=2, n_positions=64, tie_word_embeddings=False
     )
     monkeypatch.setattr("sys.argv", ["", saved_with_a_tokeniser(transformers.GPT2LMHeadModel(config), tmp_path)])
     monkeypatch.syspath_prepend(EXAMPLES)
@@ -67,8 +67,8 @@ def test_the_next_token_example_learns_with_a_tiny_model(tmp_path, monkeypatch):
 
 def test_the_back_translation_example_matches_each_sentence_with_its_own(tmp_path, monkeypatch):
     transformers = pytest.importorskip("transformers")
-    translator = transformers.T5Config(vocab_size=13, d_model=8, d_kv=4, d_ff=8, num_layers=1, decoder_start_token_id=0)
-    encoder = transformers.BertConfig(vocab_size=13, hidden_size=24, num_hidden_layers=1, intermediate_size=8)
+    translator = transformers.T5Config(vocab_size=14, d_model=8, d_kv=4, d_ff=8, num_layers=1, decoder_start_token_id=0)
+    encoder = transformers.BertConfig(vocab_size=14, hidden_size=24, num_hidden_layers=1, intermediate_size=8)
     models = transformers.T5ForConditionalGeneration(translator), transformers.BertModel(encoder)
     rows = [f"{('good', 'bad')[i % 2]},{i % 2},{'ab'[i // 20]}" for i in range(40)]
     (table := tmp_path / "t.csv").write_text("\n".join(["text,label,domain", *rows]))

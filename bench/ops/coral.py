@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import fastdg
-from bench.rows import Problem, Row, same_loss, with_backward
+from bench.rows import OUR_TORCH, Problem, Row, same_loss, with_backward
 
 
 def loops(features: Tensor, k: int) -> Tensor:
@@ -59,17 +59,19 @@ def problem(k: int, n: int, width: int, dtype: torch.dtype, device: str, tiny: b
         "Gram form/eager": gram,
         "Gram form/compiled": compiled(gram),
     }
+    ours = partial(fastdg.coral, num_domains=k, convention="domainbed")
     return Problem(
         shape=f"{k} domains x {n:,} x {width:,}, {str(dtype).removeprefix('torch.')}",
-        ours=with_backward(partial(fastdg.coral, num_domains=k, convention="domainbed"), features, domains),
-        baselines={name: with_backward(form, features, k) for name, form in forms.items()},
+        ours=with_backward(ours, features, domains),
+        baselines={name: with_backward(form, features, k) for name, form in forms.items()}
+        | {OUR_TORCH: with_backward(partial(ours, backend="torch"), features, domains)},
         verify=same_loss,
         work=(2 * features.nbytes, 3 * features.numel() * min(k * n, width)),
     )
 
 
 def row(device: str, shape: tuple[int, int, int], goals: dict[str, float], dtype: torch.dtype = torch.float32) -> Row:
-    return Row("coral", device, "x".join(map(str, shape)), partial(problem, *shape, dtype), goals)
+    return Row("coral", device, "x".join(map(str, shape)), partial(problem, *shape, dtype), {**goals, OUR_TORCH: None})
 
 
 ROWS = [

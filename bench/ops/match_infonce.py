@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastdg
-from bench.rows import Problem, Row, same_loss, with_backward
+from bench.rows import OUR_TORCH, Problem, Row, same_loss, with_backward
 
 TAU = 0.05
 
@@ -51,6 +51,7 @@ def problem(rows: int, k: int, width: int, classes: int, dtype: torch.dtype, dev
             "dense/eager": with_backward(dense, *inputs),
             "dense/compiled": with_backward(torch.compile(dense, fullgraph=True, dynamic=False), *inputs),
             "loops": with_backward(loops, *inputs),
+            OUR_TORCH: with_backward(partial(fastdg.match_infonce, tau=TAU, backend="torch"), *inputs),
         },
         verify=same_loss,
         work=(2 * inputs[0].nbytes, 3 * (rows * k) ** 2 * width),
@@ -66,7 +67,9 @@ def row(
     **goals: float,
 ) -> Row:
     build = partial(problem, *shape, classes, dtype)
-    return Row("match_infonce", device, "x".join(map(str, shape)), build, goals, memory)
+    return Row(
+        "match_infonce", device, "x".join(map(str, shape)), build, {**goals, OUR_TORCH: None} if goals else {}, memory
+    )
 
 
 ROWS = [

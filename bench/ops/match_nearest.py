@@ -1,4 +1,4 @@
-"""`match_nearest` beside three loops over classes and domains: broadcast differences, `cdist` and FAISS."""
+"""`match_nearest` beside loops over classes and domains: broadcast differences, `cdist`, `addmm` and FAISS."""
 
 import os
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import fastdg
-from bench.rows import NotRun, Problem, Row, peer
+from bench.rows import OUR_TORCH, NotRun, Problem, Row, peer
 from fastdg import _backends
 from fastdg.matching._groups import Groups
 
@@ -45,6 +45,12 @@ def cdist_search(queries: Tensor, candidates: Tensor) -> Tensor:
     distances_at_once = 2**28 if queries.is_cuda else 2**22
     blocks = queries.split(max(1, distances_at_once // len(candidates)))
     return torch.cat([torch.cdist(block, candidates).min(1).indices for block in blocks])
+
+
+def addmm_search(queries: Tensor, candidates: Tensor) -> Tensor:
+    blocks = queries.split(max(1, (2**28 if queries.is_cuda else 2**20) // len(candidates)))
+    norms = candidates.square().sum(1)
+    return torch.cat([torch.addmm(norms, block, candidates.T, alpha=-2).min(1).indices for block in blocks])
 
 
 @cache
@@ -91,6 +97,8 @@ def problem(title: str, features: Tensor, labels: Tensor, domains: Tensor) -> Pr
             "loops": partial(by_group, broadcast_search, *inputs),
             "FAISS loop": partial(by_group, faiss_search, *inputs),
             "cdist loop": partial(by_group, cdist_search, *inputs),
+            "addmm loop": partial(by_group, addmm_search, *inputs),
+            OUR_TORCH: partial(fastdg.match_nearest, *inputs, backend="torch"),
         },
         verify=partial(same_table, *inputs),
         work=(features.nbytes, 2 * width * int(searches[:, 1] @ searches[:, 3])),
@@ -131,11 +139,23 @@ def clustered(clusters: int, device: str, tiny: bool) -> Problem:
 
 def row(device: str, shape: tuple[int, int], classes: int, k: int, faiss: float, cdist: float | None) -> Row:
     build = partial(gaussian, *shape, classes, k)
-    return Row("match_nearest", device, "x".join(map(str, shape)), build, {"FAISS loop": faiss, "cdist loop": cdist})
+    return Row(
+        "match_nearest",
+        device,
+        "x".join(map(str, shape)),
+        build,
+        {"FAISS loop": faiss, "cdist loop": cdist, "addmm loop": None},
+    )
 
 
 ROWS = [
-    Row("match_nearest", "cpu", "pacs", pacs, {"loops": 50, "FAISS loop": 1, "cdist loop": 1}),
+    Row(
+        "match_nearest",
+        "cpu",
+        "pacs",
+        pacs,
+        {"loops": 50, "FAISS loop": 1, "cdist loop": 1, "addmm loop": None, OUR_TORCH: None},
+    ),
     row("cpu", (500_000, 256), 345, 5, faiss=3, cdist=3),
     row("cpu", (120_000, 128), 2, 3, faiss=2, cdist=2),
     Row("match_nearest", "cpu", "approximate", partial(clustered, 1000), {"our exact search": 10}),

@@ -17,11 +17,21 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 LAM = 0.3
 
 
-def formula(source: Tensor, first: Tensor, second: Tensor, lam: Tensor, *affine: Tensor) -> Tensor:
-    mixed = (
-        source.index_select(0, second).float().lerp_(source.index_select(0, first).float(), lam[:, None, None, None])
-    )
-    return mixed.mul_(affine[0][:, None, None]).add_(affine[1][:, None, None]) if affine else mixed
+def eager(out: Tensor, spare: Tensor, raw: Tensor | None, source: Tensor, *inputs: Tensor) -> Tensor:
+    """It allocates nothing. Rows of uint8 pass through `raw`."""
+    first, second, lam, *affine = inputs
+    for index, floats in ((second, out), (first, spare)):
+        torch.index_select(source, 0, index, out=floats if raw is None else raw)
+        if raw is not None:
+            floats.copy_(raw)
+    out.lerp_(spare, lam[:, None, None, None])
+    return out.mul_(affine[0][:, None, None]).add_(affine[1][:, None, None]) if affine else out
+
+
+def formula(out: Tensor, source: Tensor, first: Tensor, second: Tensor, lam: Tensor, *affine: Tensor) -> Tensor:
+    """For the compiler to fuse."""
+    mixed = source[second].float().lerp(source[first].float(), lam[:, None, None, None])
+    return out.copy_(mixed * affine[0][:, None, None] + affine[1][:, None, None] if affine else mixed)
 
 
 def same_images(ours: Tensor, theirs: Tensor | None) -> None:
@@ -48,7 +58,8 @@ def gathered(count: int, pixels: bool, device: str, tiny: bool) -> Problem:
         mean, std = torch.tensor([MEAN, STD], device=device)
         source, affine = (source * 255).byte(), {"scale": 1 / (255 * std), "shift": -mean / std}
     spare, half = torch.empty_like(out), torch.empty(out.numel() * 3 // 2, device=device)
-    other = torch.rand_like(half)
+    other, theirs = torch.rand_like(half), torch.empty_like(out)
+    raw, compiled = out.byte() if pixels else None, torch.compile(formula, fullgraph=True, dynamic=False)
 
     def bare(move: Callable[[], Any]) -> None:
         move()
@@ -59,10 +70,8 @@ def gathered(count: int, pixels: bool, device: str, tiny: bool) -> Problem:
         baselines={
             "torch.add": partial(bare, partial(torch.add, a, b, out=spare)),
             "copy": partial(bare, partial(half.copy_, other)),
-            "eager": partial(formula, source, *inputs, *affine.values()),
-            "compiled": partial(
-                torch.compile(formula, fullgraph=True, dynamic=False), source, *inputs, *affine.values()
-            ),
+            "eager": partial(eager, theirs, spare, raw, source, *inputs, *affine.values()),
+            "compiled": partial(compiled, theirs, source, *inputs, *affine.values()),
         },
         verify=same_images,
         work=(source.nbytes + out.nbytes, 0),

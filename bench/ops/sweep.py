@@ -39,6 +39,8 @@ OPS: dict[str, tuple[str, Callable[[int, int], Callable[[str, bool], Problem]]]]
 
 def row(device: str, op: str, n: int, d: int) -> Row:
     baseline, build = OPS[op]
+    if op == "coral" and n <= d:  # The Gram matrix is then smaller than a covariance.
+        baseline = "Gram form"
     memory = "charted" if (op, d) == ("match_infonce", CHARTED_WIDTH) else None
     return Row(op, device, f"sweep-{n}x{d}", build(n, d), {baseline: 1}, memory, (n, d))
 

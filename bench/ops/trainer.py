@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 import fastdg
 from bench.rows import Problem, Row, peer
+from fastdg import reference
 from fastdg.train.batches import load_batches
 from fastdg.train.loop import Loop
 from fastdg.train.method import Context, stages_of, start
@@ -68,7 +69,11 @@ def step(name: str, rows: int, size: int, phase: int, device: str, tiny: bool) -
         return loss.detach() if phase == 2 else None  # Phase 1 has another loss.
 
     def same(a: Tensor, b: Tensor | None) -> None:
-        torch.testing.assert_close(a, a if b is None else b, rtol=1e-2, atol=0)
+        if b is None:
+            with torch.no_grad(), loop.runtime.autocast():
+                features = model.get_submodule("featurizer")(x).unflatten(0, (rows, DOMAINS))
+            b = reference.match_infonce(features.float(), labels[::DOMAINS])
+        torch.testing.assert_close(a, b, rtol=1e-2, atol=0)
 
     return Problem(f"phase {phase}, {len(x)} images, {about}", ours, {"plain cross-entropy": plain}, same)
 
