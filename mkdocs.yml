@@ -8,7 +8,7 @@ validation:
   unrecognized_links: warn
   anchors: warn
 hooks: [docs/generate.py]
-exclude_docs: "*.py"
+exclude_docs: /generate.py
 plugins:
   - search
   - mkdocstrings:

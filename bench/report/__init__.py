@@ -1,14 +1,14 @@
 """Redraw the docs' tables and charts from the files in bench/results/: `python -m bench.report`.
 
 A page marks a table's place with `<!-- NAME: start -->` and `<!-- NAME: end -->`, where NAME is a results file's, or
-"tables" for those of the ops.
+"tables" for those of the ops, or "headline" for the README's.
 """
 
 import re
 from pathlib import Path
 
 from bench import results
-from bench.report import charts, ops, tables
+from bench.report import charts, headline, ops, tables
 
 
 def redraw(page: Path, folder: Path) -> None:
@@ -16,6 +16,8 @@ def redraw(page: Path, folder: Path) -> None:
         name, path = marks[1], folder / f"{marks[1]}.json"
         if name == "tables":
             text = "\n\n".join(filter(None, map(ops.section, ops.paths(folder))))
+        elif name == "headline":
+            text = headline.text(folder)
         else:
             text = getattr(tables, name.partition("-")[0])(results.load(path)) if path.exists() else ""
         return f"<!-- {name}: start -->\n\n{text or 'No run is recorded.'}\n\n<!-- {name}: end -->"
@@ -24,8 +26,12 @@ def redraw(page: Path, folder: Path) -> None:
     page.write_text(re.sub(r"<!-- ([\w-]+): start -->.*?<!-- \1: end -->", drawn, text, flags=re.S), encoding="utf-8")
 
 
+def pages() -> list[Path]:
+    return [results.ROOT / "README.md", *sorted((results.ROOT / "docs").glob("*.md"))]
+
+
 def main() -> None:
-    for page in (results.ROOT / "docs").glob("*.md"):
+    for page in pages():
         redraw(page, results.FOLDER)
     for path in ops.paths(results.FOLDER):
         charts.draw(path, results.ROOT / "docs" / "charts")

@@ -218,7 +218,7 @@ def test_module(device):
         ({"mask": torch.ones(4, 3, device="meta").bool()}, ValueError, "mask .*meta"),
         ({"tau": 0}, ValueError, "tau .*0"),
         ({"tau": math.nan}, ValueError, "tau .*nan"),
-        ({"tau": torch.tensor(0.1)}, TypeError, "tau .*Tensor"),
+        ({"tau": torch.ones(1)}, ValueError, "tau .*0-d"),
         ({"reduction": "none"}, ValueError, "reduction .*'none'"),
         ({"group": "world"}, TypeError, "group .*str"),
         ({"backend": "faiss"}, ValueError, "backend .*'faiss'"),

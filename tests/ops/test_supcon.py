@@ -75,7 +75,7 @@ def test_nan_reaches_the_loss(backend, device):
 @each_backend
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [("supcon", (50, 9)), ("infonce", (50, 9)), ("infonce", (600, 9)), ("match_infonce", (20, 3, 300))],
+    [("supcon", (50, 9)), ("infonce", (50, 9)), ("match_infonce", (130, 4, 9)), ("match_infonce", (20, 3, 300))],
 )
 def test_tau_gets_its_gradient(backend, device, name, shape):
     device, labels = need(backend, device), randint(4, shape[0])

@@ -116,7 +116,7 @@ def test_a_variant_may_have_fewer_seeds_than_the_others():
     assert "| `a` | 60.0 ± 14.1 | 80.0 ± 14.1 | 70.0 ± 14.1 |" in text and "| `b` | 10.0 | 30.0 | 20.0 |" in text
 
 
-@pytest.mark.parametrize("published", sorted((results.ROOT / "docs").glob("*.md")), ids=lambda path: path.name)
+@pytest.mark.parametrize("published", report.pages(), ids=lambda path: path.name)
 def test_the_published_tables_are_those_of_the_recorded_runs(published, tmp_path):
     report.redraw(page := Path(shutil.copy(published, tmp_path)), results.FOLDER)
     assert page.read_bytes() == published.read_bytes(), "run python -m bench.report"
