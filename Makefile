@@ -10,7 +10,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --d
 # A change to one of these needs a new install; Python sources are picked up in place.
 BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt) $(shell find csrc -type f)
 
-.PHONY: demo test test-pretend lint docs test-oldest test-newest test-asan bench tune gpu-check
+.PHONY: demo test test-pretend lint docs test-oldest test-newest test-asan test-aarch64 wheel bench tune gpu-check
 
 demo: $(VENV)/.core-installed
 	$(BIN)/fastdg train $(ARGS)
@@ -46,6 +46,12 @@ test-asan: $(VENV)/.dev-installed
 	cd build/asan && LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$$($(abspath $(BIN))/python -c 'import site; print(site.getsitepackages()[0])')" \
 		$(abspath $(BIN))/python -S -m pytest $(CURDIR)/tests/ops -s -k '(native or vector or CPU) and not (triton or native_op)' $(ARGS)
+
+test-aarch64: $(VENV)/.dev-installed
+	PYTHON=$(BIN)/python tools/test-aarch64.sh $(ARGS)
+
+wheel:
+	tools/wheel.sh $(ARGS)
 
 # The tables are redrawn even if a row fails, so that they show the failure.
 bench: $(VENV)/.dev-installed

@@ -7,20 +7,14 @@ validation:
   omitted_files: warn
   unrecognized_links: warn
   anchors: warn
-hooks: [docs/generate.py]
-exclude_docs: /generate.py
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options: {show_root_heading: true, show_source: false, docstring_options: {warnings: false}}
-markdown_extensions: [tables, pymdownx.superfences]
+hooks: [tools/site_hooks.py]
+markdown_extensions: [tables, fenced_code]
 nav:
   - index.md
+  - install.md
   - tutorial.md
   - Training: [data.md, tables.md, backbones.md, methods.md, search.md, comparing.md, export.md, images.md, scale.md, gpu.md]
   - Your own loop: [losses.md, matching.md, mixing.md, training.md, migrating.md]
   - Evidence: [benchmarks.md, accuracy.md]
   - Reference: [cli.md, settings.md, reference.md]
-  - Developers: [development.md, kernels.md]
+  - Developers: [development.md, kernels.md, goals.md]

@@ -10,6 +10,7 @@ from bench import machine, report, results
 JOBS = {
     "parallel": ("searching", "the PACS features"),
     "folder": ("searching", "a PACS image folder"),
+    "photographs": ("plain", "a PACS image folder"),
     "domains": ("scaling", None),
     "micro": ("scaling", None),
     "balanced": ("scaling", "MNIST's folder"),

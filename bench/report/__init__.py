@@ -1,23 +1,29 @@
 """Redraw the docs' tables and charts from the files in bench/results/: `python -m bench.report`.
 
 A page marks a table's place with `<!-- NAME: start -->` and `<!-- NAME: end -->`, where NAME is a results file's, or
-"tables" for those of the ops, or "headline" for the README's.
+one of `SUMMARIES`.
 """
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from bench import results
-from bench.report import charts, headline, ops, tables
+from bench.report import charts, goals, headline, ops, tables
+
+SUMMARIES: dict[str, Callable[[Path], str]] = {
+    "tables": lambda folder: "\n\n".join(filter(None, map(ops.section, ops.paths(folder)))),
+    "whole-jobs": headline.whole_jobs,
+    "headline": headline.text,
+    "goals": goals.text,
+}
 
 
 def redraw(page: Path, folder: Path) -> None:
     def drawn(marks: re.Match[str]) -> str:
         name, path = marks[1], folder / f"{marks[1]}.json"
-        if name == "tables":
-            text = "\n\n".join(filter(None, map(ops.section, ops.paths(folder))))
-        elif name == "headline":
-            text = headline.text(folder)
+        if name in SUMMARIES:
+            text = SUMMARIES[name](folder)
         else:
             text = getattr(tables, name.partition("-")[0])(results.load(path)) if path.exists() else ""
         return f"<!-- {name}: start -->\n\n{text or 'No run is recorded.'}\n\n<!-- {name}: end -->"

@@ -1,49 +1,43 @@
-"""The README's figures: whole jobs, and then the ops against their strongest baselines."""
+"""The leading figures: whole jobs beside the plain way, and the ops against their strongest baselines."""
 
 from pathlib import Path
 from typing import Any
 
 from bench import results
-from bench.report.tables import table
+from bench.report import ops
+from bench.report.tables import job_line, table
 from bench.rows import OUR_TORCH
 
-FILE = "ops-amd-epyc-avx512-2-threads.json"
+FILE = "ops-amd-epyc-avx2-2-threads.json"
+JOBS = ("folder", "photographs", "parallel")
 OPS = (
+    "augment-cpu-one_core",
     "match_infonce-cpu-64x5x2048",
     "supcon-cpu-8192x128",
     "coral-cpu-3x32x2048",
     "mmd-cpu-3x32x2048",
     "match_nearest-cpu-500000x256",
-    "mix_gather-cpu-uint8",
-    "augment-cpu-one_core",
 )
 
 
-def _line(row: dict[str, Any]) -> list[str]:
-    best: dict[str, float] = {}  # each baseline's faster form
-    for side, seconds in sorted(row["seconds"].items(), key=lambda item: item[1]["median"]):
-        best.setdefault(side.split("/")[0], seconds["median"])
-    ours = best.pop("fastdg")
-    best.pop(OUR_TORCH, None)
-    strongest, *others = (f"**{seconds / ours:.1f}x** {name}" for name, seconds in best.items())
-    return [f"`{row['op']}`", row["shape"], strongest, "; ".join(others).replace("**", "")]
+def whole_jobs(folder: Path, names: tuple[str, ...] = JOBS) -> str:
+    files = [results.load(path) for name in names if (path := folder / f"jobs-{name}.json").exists()]
+    lines = [job_line(line) for file in files for line in file["lines"]]
+    if not lines:
+        return ""
+    hardware = "; ".join(sorted({file["hardware"] for file in files}))
+    return f"{table(['Job', 'fastdg', 'The plain way', 'Its result', 'Ratio'], lines)}\n\nMeasured on: {hardware}."
+
+
+def _op_line(row: dict[str, Any]) -> list[str]:
+    ratios = {side.replace("/", ", "): ratio for side, ratio in ops.speed_ups(row).items() if side != OUR_TORCH}
+    strongest, *others = ((f"{ratio:.{1 if ratio < 10 else 0}f}x", name) for name, ratio in ratios.items())
+    return [f"`{row['op']}`", row["shape"], "**{}** {}".format(*strongest), "; ".join(map(" ".join, others))]
 
 
 def text(folder: Path) -> str:
-    file, folder_job = results.load(folder / FILE), results.load(folder / "jobs-folder.json")["lines"]
-    (time, score, _), largest = folder_job, results.load(folder / "scale.json")["runs"][-1]
-    jobs = [
-        [
-            time["work"],
-            f"**{time['ours']:.0f} s, {score['ours']:.1f}%** on an unseen domain",
-            f"{time['theirs']:.0f} s and {score['theirs']:.1f}% by {time['against']}",
-        ],
-        [
-            f"MatchDG on {largest['samples']:,} vectors: an epoch of each phase, and a match update",
-            f"**{sum(largest['seconds'].values()):.0f} s**, in {largest['private_bytes'] / 2**30:.1f} GiB",
-            "",
-        ],
-    ]
-    ops = table(["Op", "Shape", "Over the strongest baseline", "Over others"], [_line(file["rows"][op]) for op in OPS])
+    file = results.load(folder / FILE)
+    lines = [_op_line(file["rows"][op]) for op in OPS if file["rows"].get(op, {}).get("status") == "measured"]
+    head = ["Op", "Shape", "Over the strongest baseline", "Over others"]
     where = f"Measured on: {file['hardware']}. Losses are timed forward plus backward."
-    return f"{table(['Job', 'fastdg', 'The plain way'], jobs)}\n\n{ops}\n\n{where}"
+    return "\n\n".join(filter(None, [whole_jobs(folder, JOBS[:2]), table(head, lines), where]))

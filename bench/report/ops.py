@@ -18,25 +18,32 @@ def _forms(baseline: str, by_side: dict[str, Any]) -> dict[str, Any]:
     return {side: figure for side, figure in by_side.items() if side.split("/")[0] == baseline}
 
 
+def speed_ups(row: dict[str, Any]) -> dict[str, float]:
+    """Over the faster form of each baseline that ran, from the strongest."""
+    seconds = {side: figures["median"] for side, figures in row.get("seconds", {}).items()}
+    forms = (_forms(baseline, seconds) for baseline in row["goals"])
+    sides = sorted((min(some, key=seconds.__getitem__) for some in forms if some), key=seconds.__getitem__)
+    return {side: seconds[side] / seconds["fastdg"] for side in sides}
+
+
 def _speed_lines(row: dict[str, Any]) -> Iterator[list[str]]:
-    ours = row["seconds"]["fastdg"]
-    for baseline, goal in row["goals"].items():
-        start = [f"`{row['op']}`", row["shape"], row["backend"], _time(ours)]
-        aim = f"{goal:g}x" if goal else ""
-        if reasons := _forms(baseline, row["baselines_not_run"]):
-            yield [*start, baseline, f"not run: {'; '.join(reasons.values())}", "", aim]
-            continue
-        side, theirs = min(_forms(baseline, row["seconds"]).items(), key=lambda item: item[1]["median"])
-        ratio = theirs["median"] / ours["median"]
-        missed = ", missed" if goal and ratio < goal else ""
-        yield [*start, side.replace("/", ", "), _time(theirs), f"**{ratio:.{2 if ratio < 10 else 0}f}x**", aim + missed]
+    """Only the first names the op."""
+    start = [f"`{row['op']}`", row["shape"], row["backend"], _time(row["seconds"]["fastdg"])]
+    ends = [
+        [side.replace("/", ", "), _time(row["seconds"][side]), f"**{ratio:.{2 if ratio < 10 else 0}f}x**"]
+        for side, ratio in speed_ups(row).items()
+    ]
+    ends += [[side.replace("/", ", "), f"not run: {why}", ""] for side, why in row["baselines_not_run"].items()]
+    for end in ends:
+        yield [*start, *end]
+        start = [""] * len(start)
 
 
 def _memory_line(row: dict[str, Any]) -> list[str]:
     sizes = {side: f"{size / 2**20:,.0f} MiB" for side, size in row["extra_bytes"].items()}
     ours = sizes.pop("fastdg")
     theirs = "; ".join(f"{side.replace('/', ', ')}: {size}" for side, size in sizes.items())
-    return [f"`{row['op']}`", row["shape"], ours, theirs, row["memory_goal"]]
+    return [f"`{row['op']}`", row["shape"], ours, theirs]
 
 
 def _floor_line(row: dict[str, Any]) -> list[str]:
@@ -48,6 +55,17 @@ def _floor_line(row: dict[str, Any]) -> list[str]:
         max(bounds, key=bounds.__getitem__), f"{row['seconds']['fastdg']['median'] / least:.2f}",
         "" if inside is None else f"{1 - inside:.0%}",
     ]  # fmt: skip
+
+
+def floors(rows: list[dict[str, Any]]) -> str:
+    if not (rows := [row for row in rows if "floor" in row]):
+        return ""
+    rates = {
+        f"{r['floor']['bytes_per_second'] / 1e9:.0f} GB/s and {r['floor']['operations_per_second'] / 1e9:.0f} GFLOP/s"
+        for r in rows
+    }
+    head = ["Op", "Shape", "Floor", "Set by", "Our time over it", "Python's share"]
+    return f"Floors, at the measured {', or '.join(sorted(rates))}:\n\n{table(head, list(map(_floor_line, rows)))}"
 
 
 def fastest(row: dict[str, Any], figure: str = "seconds") -> Any:
@@ -75,11 +93,6 @@ def section(path: Path) -> str:
     swept, measured = [row for row in measured if "sweep" in row], [row for row in measured if "sweep" not in row]
     speed = [line for row in measured if "seconds" in row for line in _speed_lines(row)]
     memory = [_memory_line(row) for row in measured if "extra_bytes" in row]
-    floors = [row for row in measured if "floor" in row]
-    rates = {
-        f"{r['floor']['bytes_per_second'] / 1e9:.0f} GB/s and {r['floor']['operations_per_second'] / 1e9:.0f} GFLOP/s"
-        for r in floors
-    }
     others = [
         f"- `{row_id}`: {row['status']} ({row['reason'].splitlines()[0]})"
         for row_id, row in file["rows"].items()
@@ -89,11 +102,9 @@ def section(path: Path) -> str:
         f"### {file['hardware']}",
         f"Measured on {'; and on '.join(sorted(runs))}: [{path.name}](../bench/results/{path.name}).",
         file.get("note", ""),
-        table(["Op", "Shape", "Back end", "fastdg", "Baseline", "Its time", "Speed-up", "Goal"], speed),
-        table(["Op", "Shape", "Extra memory", "Baselines", "Goal"], memory),
+        table(["Op", "Shape", "Back end", "fastdg", "Baseline", "Its time", "Speed-up"], speed),
+        table(["Op", "Shape", "Extra memory", "Baselines"], memory),
         "\n".join(others),
-        f"[Floors](#floors), at the measured {', or '.join(sorted(rates))}:" * bool(floors),
-        table(["Op", "Shape", "Floor", "Set by", "Our time over it", "Python's share"], list(map(_floor_line, floors))),
         "The sweep, as speed-ups over the dense baseline:" * bool(swept),
         _sweep(swept),
         f"![Time and memory against batch size](charts/{path.stem}.svg)" * bool(swept),

@@ -1,5 +1,6 @@
 """The tables of the results files other than the ops'."""
 
+import re
 import statistics
 from typing import Any
 
@@ -66,20 +67,17 @@ def scale(file: File) -> str:
     return f"{table(['Samples', *parts.values(), 'Peak private memory'], lines)}\n\n{_where(file)}."
 
 
-def jobs(file: File) -> str:
-    def amount(value: float, unit: str) -> str:
-        return f"{value:.1f}%" if unit == "%" else f"{float(f'{value:.3g}'):g} {unit}"
+def job_line(line: dict[str, Any]) -> list[str]:
+    def amount(value: float) -> str:
+        return f"{value:.1f}%" if line["unit"] == "%" else f"{float(f'{value:.3g}'):g} {line['unit']}"
 
-    lines = []
-    for line in file["lines"]:
-        ratio, goal = line["ours"] / line["theirs"], ""
-        if line["at_most"] or line["at_least"]:
-            met = (line["at_least"] or 0) <= ratio <= (line["at_most"] or ratio)
-            goal = f"at most {line['at_most']:.3g}" if line["at_most"] else f"at least {line['at_least']:.3g}"
-            goal += "" if met else ", missed"
-        ours, theirs = (amount(line[side], line["unit"]) for side in ("ours", "theirs"))
-        lines.append([line["work"], f"**{ours}**", line["against"], theirs, f"{ratio:.2f}", goal])
-    return f"{table(['Work', 'fastdg', 'Against', 'That way', 'Ratio', 'Goal'], lines)}\n\n{_where(file)}."
+    ours, theirs = line["ours"], line["theirs"]
+    return [line["work"], f"**{amount(ours)}**", line["against"], amount(theirs), f"{ours / theirs:.2f}"]
+
+
+def jobs(file: File) -> str:
+    head = ["Work", "fastdg", "Against", "That way", "Ratio"]
+    return f"{table(head, list(map(job_line, file['lines'])))}\n\n{_where(file)}."
 
 
 def kinds(file: File) -> str:
@@ -92,12 +90,10 @@ def kinds(file: File) -> str:
         return f"{statistics.mean(found['seeds']):.3f}{spread} ({found['seconds']:.0f} s)"
 
     lines = [
-        [name, f"`{own['metric']}`", *(cell(own.get(variant)) for variant in variants), f"{own['goal']:g}"]
+        [name, f"`{own['metric']}`", *(cell(own.get(variant)) for variant in variants)]
         for name, own in file["sets"].items()
     ]
-    return (
-        f"{table(['Data', 'Metric', 'scikit-learn', 'ERM', 'MatchDG', '`search`', 'Goal'], lines)}\n\n{_where(file)}."
-    )
+    return f"{table(['Data', 'Metric', 'scikit-learn', 'ERM', 'MatchDG', '`search`'], lines)}\n\n{_where(file)}."
 
 
 def steps(file: File) -> str:
@@ -107,7 +103,9 @@ def steps(file: File) -> str:
 
 
 def tuned(file: File) -> str:
-    return f"{file['table']}\n\n{_where(file)}."
+    """Of `compare.md`, the table that has validation beside test."""
+    caption, overview = re.findall(r"(Validation beside .*)\n\n((?:\|.*\n?)+)", file["table"])[0]
+    return f"{caption}:\n\n{overview.strip()}\n\n{_where(file)}."
 
 
 def images(file: File) -> str:
@@ -121,7 +119,7 @@ def images(file: File) -> str:
             seconds[0],
             "a uint8 array",
             seconds[1],
-            f"{speed['ratio']:.2f}x; the goal is {speed['goal']}x",
+            f"{speed['ratio']:.2f}x",
         ],
         [f"Accuracy on the PACS sample after {scores['work']}", shares[0], "Pillow", shares[1], error],
     ]

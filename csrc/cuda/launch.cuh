@@ -11,7 +11,7 @@
 
 namespace fastdg {
 
-constexpr int64_t kMostBlocks = INT32_MAX;  // In one grid.
+constexpr int64_t kMostBlocks = (int64_t(1) << 31) - 1;  // In one grid.
 
 // Makes a device the thread's current one while it lives.
 class OnDevice {

@@ -95,11 +95,13 @@ def test_a_later_format_is_refused(tmp_path):
 def test_tables_are_drawn_from_the_files(tmp_path):
     shutil.copy(FIXTURE, tmp_path)
     page = tmp_path / "page.md"
-    page.write_text("before\n<!-- tables: start -->\nstale\n<!-- tables: end -->\nafter\n")
+    marks = "".join(f"<!-- {name}: start -->\nstale\n<!-- {name}: end -->\n" for name in ("tables", "goals"))
+    page.write_text(f"before\n{marks}after\n")
     report.redraw(page, tmp_path)
     text = page.read_text(encoding="utf-8")
     assert text.startswith("before\n") and text.endswith("\nafter\n") and "stale" not in text
-    assert "| 2 ms (1.9 to 2.1) | dense, compiled | 3 ms (2.5 to 3.5) | **1.50x** | 2x, missed |" in text
+    assert "| 2 ms (1.9 to 2.1) | dense, compiled | 3 ms (2.5 to 3.5) | **1.50x** |" in text
+    assert "| dense | 2x | **missed** |" in text
     assert "| FAISS loop | not run: FAISS does not import |" in text
     assert "| 48 MiB |" in text
     assert "- `absent`: not run (no file)" in text

@@ -1,0 +1,51 @@
+"""The developers' tables: which goals the recorded runs meet, and how far each op is from its floor."""
+
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+from bench import results
+from bench.report import ops
+from bench.report.tables import table
+
+
+def _verdict(met: bool) -> str:
+    return "met" if met else "**missed**"
+
+
+def _of_jobs(folder: Path) -> Iterator[list[str]]:
+    for path in sorted(folder.glob("jobs-*.json")):
+        for line in results.load(path)["lines"]:
+            ratio, start = line["ours"] / line["theirs"], [line["work"], line["against"]]
+            if line["at_most"]:
+                yield [*start, f"at most {line['at_most']:.3g}x", _verdict(ratio <= line["at_most"])]
+            elif line["at_least"]:
+                yield [*start, f"at least {line['at_least']:.3g}x", _verdict(ratio >= line["at_least"])]
+    if (path := folder / "images.json").exists():
+        speed = results.load(path)["speed"]
+        yield [speed["work"], "a uint8 array", f"at most {speed['goal']}x", _verdict(speed["ratio"] <= speed["goal"])]
+    if (path := folder / "kinds.json").exists():
+        for name, own in results.load(path)["sets"].items():
+            met = statistics.mean(own["erm"]["seeds"]) >= own["goal"]
+            yield [f"Default ERM on {name}", "", f"`{own['metric']}` of {own['goal']:g}", _verdict(met)]
+
+
+def _of_ops(path: Path) -> str:
+    file, lines = results.load(path), []
+    rows = [row for row in file["rows"].values() if row["status"] == "measured" and "sweep" not in row]
+    for row in rows:
+        start = [f"`{row['op']}`", row["shape"]]
+        for side, ratio in ops.speed_ups(row).items():
+            if goal := row["goals"][side.split("/")[0]]:
+                lines.append([*start, side.split("/")[0], f"{goal:g}x", _verdict(ratio >= goal)])
+        if row["memory_goal"]:
+            lines.append([*start, "", row["memory_goal"], "see the benchmarks"])
+    if not lines:
+        return ""
+    goals = table(["Op", "Shape", "Against", "Goal", "Result"], lines)
+    return f"### {file['hardware']}\n\n{goals}\n\n{ops.floors(rows)}".strip()
+
+
+def text(folder: Path) -> str:
+    jobs = table(["Work", "Against", "Goal", "Result"], list(_of_jobs(folder)))
+    return "\n\n".join(filter(None, [jobs, *map(_of_ops, ops.paths(folder))]))

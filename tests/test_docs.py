@@ -1,0 +1,134 @@
+"""The manual's snippets, as they are printed."""
+
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import fastdg
+from fastdg import cli
+from fastdg.cli import domainlab
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def blocks(language, page=TUTORIAL):
+    return "".join(re.findall(f"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+
+
+def write_photos(root, domains):
+    rng = np.random.default_rng(0)
+    for domain, label, number in np.ndindex(len(domains), 2, 8):
+        folder = Path(root, domains[domain], f"class{label}")
+        folder.mkdir(parents=True, exist_ok=True)
+        pixels = rng.integers(150, size=(16, 16, 3)) + 100 * np.eye(3)[label]
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.png")
+
+
+def readers_names():
+    """What the snippets take for granted."""
+    torch.manual_seed(0)
+    x, labels, domains = torch.randn(60, 8), torch.arange(60) % 2, torch.arange(60) // 20
+    featurizer, head = torch.nn.Linear(8, 4), torch.nn.Linear(4, 2)
+    pooling = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+    features = torch.randn(60, 4, requires_grad=True)
+    return {
+        "__name__": __name__, "fastdg": fastdg, "torch": torch, "F": torch.nn.functional, "device": "cpu",
+        "DataLoader": torch.utils.data.DataLoader, "dataset": torch.utils.data.TensorDataset(x, labels),
+        "x": x, "labels": labels, "domains": domains, "features": features, "logits": head(features),
+        "domain_names": np.array(["photo", "cartoon", "sketch"])[domains], "batches": features.chunk(3),
+        "images": torch.randint(256, (60, 3, 4, 4), dtype=torch.uint8), "texts": ["a good book", "bad"] * 30,
+        "featurizer": featurizer, "head": head, "model": fastdg.Classifier(featurizer, head), "method": fastdg.ERM(),
+        "cnn": fastdg.Classifier(pooling, torch.nn.Linear(3, 2)), "tokenizer": mock.Mock(),
+    }  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def readers_files(tmp_path_factory):
+    """A folder with the data and the runs that the snippets name."""
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("onnxruntime")
+    folder, names = tmp_path_factory.mktemp("reader"), readers_names()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        write_photos("PACS", ("photo", "cartoon", "sketch"))
+        Image.new("RGB", (20, 20)).save("photo.jpg")
+        about = {"y": names["labels"], "domain": names["domain_names"]}
+        np.savez("features.npz", x=names["x"], **about)
+        np.savez("reviews.npz", x=names["texts"], **about)
+        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad"]
+        tiny = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+        transformers.BertModel(transformers.BertConfig(**tiny, vocab_size=len(words))).save_pretrained(ENCODER)
+        transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(ENCODER)
+        for command in (
+            "train --data PACS --backbone cnn --method erm --epochs 1 --out found/best",
+            "train --data reviews.npz --method erm --epochs 1 --out runs/reviews",
+            "export found/best --out model.onnx",
+            "export found/best --out model.pt2",
+        ):
+            assert cli.main(command.split()) == 0
+    return folder
+
+
+@pytest.fixture
+def one_rank(tmp_path):
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks("python", p) and p != TUTORIAL], ids=lambda p: p.name)
+def test_the_python_of_each_page_runs(page, readers_files, monkeypatch, request):
+    monkeypatch.chdir(readers_files)
+    monkeypatch.setitem(sys.modules, "wandb", mock.MagicMock())
+    source = blocks("python", page)
+    if "group.WORLD" in source:
+        request.getfixturevalue("one_rank")
+    exec(compile(source, page.name, "exec"), readers_names())
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if "fastdg " in blocks("sh", p)], ids=lambda p: p.name)
+def test_each_command_has_the_flags_that_a_page_gives_it(page, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for command, rest in re.findall(r"\bfastdg (\w+)(.*)", blocks("sh", page).replace("\\\n", "")):
+        words = shlex.split(rest, comments=True)
+        if command == "train":
+            words = domainlab.translate(words)
+        method = words[words.index("--method") :][:2] if "--method" in words else []
+        with pytest.raises(SystemExit, match="0"):
+            cli.main([command, *method, "--help"])
+        known = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+        assert {word.split("=")[0] for word in words if word.startswith("--")} <= known
+
+
+def test_the_reference_is_that_of_the_code():
+    for path, text in runpy.run_path(str(ROOT / "tools/reference.py"))["pages"]().items():
+        assert path.read_text(encoding="utf-8") == text, "run python -m tools.reference"
+
+
+def test_the_tutorials_python_finds_the_same_things_and_learns():
+    torch.manual_seed(0)
+    exec(blocks("python"), names := {"__name__": __name__})
+    assert (names["table"] % 100 == names["table"][:, :1] % 100).float().mean() > 0.5
+    assert names["accuracy"] > 0.8
+
+
+def test_the_tutorials_commands_end_in_an_exported_model(tmp_path, monkeypatch):
+    pytest.importorskip("onnxruntime")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FASTDG_CACHE_DIR", "cache")
+    write_photos("photos", ("garage", "hall", "yard"))
+    tiny = ["--backbone", "cnn", "--freeze-backbone", "--image-size", "16", "--trials", "2", "--jobs", "1"]
+    for _, *words in map(shlex.split, blocks("sh").splitlines()):
+        assert cli.main(words + tiny * (words[0] == "search")) == 0
+    assert Path("found/report.html").exists() and Path("model.onnx").exists()

@@ -1,0 +1,86 @@
+"""Write docs/settings.md and docs/reference.md from the settings and docstrings: `python -m tools.reference`."""
+
+import inspect
+import re
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import fastdg
+from fastdg.experiment.experiment import SCHEMAS
+from fastdg.experiment.section import options_of
+from fastdg.methods import METHODS
+
+DOCS = Path(__file__).parents[1] / "docs"
+NOTICE = "<!-- Written by `python -m tools.reference`. Edit the code, not this page. -->"
+
+
+def settings_table(schema: Any) -> str:
+    lines = ["| Setting | Default | Meaning | Searched |", "| --- | --- | --- | --- |"]
+    for name, option in options_of(schema).items():
+        about, space = option.field.metadata, option.field.metadata.get("search") or ""
+        searched = f"{space.low:g} to {space.high:g}" if hasattr(space, "low") else ", ".join(map(str, space))
+        meaning = about.get("help", "").replace("|", "\\|").replace("<", "&lt;")
+        default = f"{option.default:g}" if isinstance(option.default, float) else option.default
+        lines.append(f"| `{name}` | `{default}` | {meaning} | {searched} |")
+    return "\n".join(lines) if lines[2:] else "It has no settings."
+
+
+def settings_page() -> list[str]:
+    return [
+        "# Settings",
+        "Each is a key of a [config file](cli.md#config-files), and with hyphens a flag. Those of `training` are also\n"
+        "keywords of `fit`. On the command line, a [recipe for the data](backbones.md#vectors) may replace a default.",
+        *(f"## `{name}`\n\n{settings_table(schema)}" for name, schema in SCHEMAS.items()),
+        *(f"## Method `{flag}`\n\n{settings_table(kind)}" for flag, kind in METHODS.items()),
+    ]
+
+
+def signature(name: str, function: Any) -> str:
+    """Without annotations, whose text differs between versions of Python."""
+    parameters = [
+        p.replace(annotation=p.empty, default=... if inspect.isfunction(p.default) else p.default)
+        for p in inspect.signature(function).parameters.values()
+        if p.name != "self"
+    ]
+    line = f"{name}{inspect.Signature(parameters)}".replace("=Ellipsis", "=...")
+    return f"```text\n{textwrap.fill(line, 100, subsequent_indent='    ', break_on_hyphens=False)}\n```"
+
+
+def description(thing: Any) -> str:
+    """A docstring as Markdown, with its arguments and attributes as lists and its examples as code."""
+    paragraphs = []
+    for text in inspect.cleandoc(thing.__doc__ or "").split("\n\n"):
+        if text.startswith(("Args:\n", "Attributes:\n")):
+            items = re.sub(r"(?m)^    (\w[\w, *]*): ", r"- `\1`: ", text.partition("\n")[2])
+            paragraphs.append(re.sub(r"(?m)^ +", "  ", items))
+        elif text.startswith(">>>"):
+            paragraphs.append(f"```pycon\n{text}\n```")
+        else:
+            paragraphs.append(text)
+    return "\n\n".join(paragraphs)
+
+
+def entry(name: str) -> list[str]:
+    thing = getattr(fastdg, name)
+    parts = [f"## `{name}`", *([signature(name, thing)] if callable(thing) else []), description(thing)]
+    for key, member in vars(thing).items() if inspect.isclass(thing) else ():
+        if not inspect.isfunction(member) or key.startswith("_"):
+            continue
+        if key == "forward" or (member.__doc__ and thing not in METHODS.values()):
+            parts += [signature(f"{name}.{key}", member), description(member)]
+    return parts
+
+
+def pages() -> dict[Path, str]:
+    names = sorted(fastdg.__all__, key=str.lower)
+    reference = ["# Python reference", *(part for name in names for part in entry(name))]
+    return {
+        DOCS / name: "\n\n".join([NOTICE, *filter(None, parts)]) + "\n"
+        for name, parts in (("settings.md", settings_page()), ("reference.md", reference))
+    }
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")
