@@ -1,6 +1,6 @@
 """`python -m fastdg`."""
 
-from fastdg.cli import main
+from fastdg.cli import program
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(program())

@@ -18,7 +18,8 @@ NOTICE = "<!-- Written by `python -m tools.reference`. Edit the code, not this p
 def settings_table(schema: Any) -> str:
     lines = ["| Setting | Default | Meaning | Searched |", "| --- | --- | --- | --- |"]
     for name, option in options_of(schema).items():
-        about, space = option.field.metadata, option.field.metadata.get("search") or ""
+        about = option.field.metadata
+        space: Any = about.get("search") or ""
         searched = f"{space.low:g} to {space.high:g}" if hasattr(space, "low") else ", ".join(map(str, space))
         meaning = about.get("help", "").replace("|", "\\|").replace("<", "&lt;")
         default = f"{option.default:g}" if isinstance(option.default, float) else option.default

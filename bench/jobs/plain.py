@@ -4,11 +4,12 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import ConcatDataset, DataLoader
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, random_split
 
 from bench.images import PHOTOGRAPHS, SPEED_EPOCHS, SPEED_SIZE, experiment_on, write_photographs
 from bench.jobs import Line, in_a_fresh_process
@@ -37,7 +38,7 @@ def _plain(folder: Path, workers: int) -> float:
     ]
     read = peer("torchvision.datasets").ImageFolder
     domains = [read(domain, vision.Compose(steps)) for domain in sorted((folder / "photographs").iterdir())]
-    train, _ = torch.utils.data.random_split(ConcatDataset(domains), [0.9, 0.1])
+    train: Dataset[Any] = random_split(ConcatDataset(domains), [0.9, 0.1])[0]
     featurizer = cnn([3, SPEED_SIZE, SPEED_SIZE])
     width = featurizer(torch.zeros(2, 3, SPEED_SIZE, SPEED_SIZE)).shape[1]
     model = nn.Sequential(featurizer, nn.Linear(width, len(domains[0].classes)))

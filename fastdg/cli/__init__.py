@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from fastdg._collector import skip_what_is_imported
 from fastdg.cli import console
 from fastdg.cli.errors import MISTAKES, Parser, fail, is_a_bug
 
@@ -41,3 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         return fail(name, error, status=2)
     return status
+
+
+def program() -> int:
+    """`main`, in a process of its own."""
+    skip_what_is_imported()
+    return main()

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fastdg._random import generator_for
+from fastdg._remembered import remembered
 from fastdg.data.dataset import DomainDataset, NameOrIndex
 from fastdg.data.loading import Loader, input_shape
 from fastdg.data.statistics import MAX_SAMPLES, channel_statistics, vector_statistics
@@ -137,10 +138,13 @@ def _is_curved(data: DomainDataset) -> bool:
     sample = data.subset(torch.randperm(len(data), generator=generator_for("curved"))[:MAX_SAMPLES])
     x = torch.cat(list(Loader().in_order(sample, MAX_SAMPLES))).flatten(1).float()
     if data.objective == "classification":
-        return is_curved(x, F.one_hot(sample.labels).float(), sample.domains)
-    targets = sample.labels.reshape(len(x), -1).double()
-    targets = (targets - targets.nanmean(0)).nan_to_num()
-    return is_curved(x, targets / targets.std(0, correction=0).clamp(min=1e-12), sample.domains)
+        targets = F.one_hot(sample.labels).float()
+    else:
+        targets = sample.labels.reshape(len(x), -1).double()
+        targets = (targets - targets.nanmean(0)).nan_to_num()
+        targets = targets / targets.std(0, correction=0).clamp(min=1e-12)
+    columns = x, targets, sample.domains
+    return remembered("curved", columns, lambda: is_curved(*columns))
 
 
 def blueprint_for(model: Section, task: Task) -> Blueprint:

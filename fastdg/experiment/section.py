@@ -4,7 +4,7 @@ import copy
 import json
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, Field, fields
 from functools import cache, reduce
 from types import NoneType, UnionType
@@ -39,7 +39,7 @@ def _is_plain(hint: Any) -> bool:
     return hint in (bool, int, float, str) or get_origin(hint) is Literal
 
 
-def options_of(schema: Any) -> dict[str, Option]:
+def _find_options(schema: Any) -> Mapping[str, Option]:
     options = {}
     declared = settings_of(schema) if Method in schema.__mro__ else fields(schema)
     for field in declared:
@@ -47,6 +47,9 @@ def options_of(schema: Any) -> dict[str, Option]:
         if field.init and (plain := tuple(filter(_is_plain, every))):
             options[field.name] = Option(field, plain, NoneType in every or field.default is None)
     return options
+
+
+options_of: Callable[[Any], Mapping[str, Option]] = cache(_find_options)
 
 
 @cache
@@ -74,6 +77,8 @@ def _checked(key: str, option: Option, value: Any) -> Any:
     elif hasattr(value, "tolist"):  # NumPy's numbers
         value = value.tolist()
     if str in option.types and isinstance(value, str):
+        return value
+    if type(value) is option.types[0]:  # The parser would change nothing, and a search checks thousands of values.
         return value
     try:
         result = _checker(option.hint).parse_object({"value": copy.deepcopy(value)}).get("value")

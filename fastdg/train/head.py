@@ -1,11 +1,10 @@
 """Starting the head from a direct fit to the features, in place of random weights."""
 
-import hashlib
-
 import torch
 from torch import nn
 
 from fastdg._random import generator_for
+from fastdg._remembered import remembered
 from fastdg.data import DomainDataset
 from fastdg.models import Classifier
 from fastdg.models.linear import Head, fit_head
@@ -14,8 +13,6 @@ from fastdg.train.evaluation import first_output, infer
 from fastdg.train.runtime import Runtime
 
 MOST_SAMPLES, MOST_VALUES = 20_000, 1 << 27
-MOST_KNOWN = 16
-_KNOWN: dict[bytes, Head] = {}  # The trials of a search start from the same few fits.
 
 
 def check_head(model: Classifier, data: DomainDataset) -> None:
@@ -35,17 +32,9 @@ def start_head(model: Classifier, data: DomainDataset, runtime: Runtime) -> None
     columns = features, objective.targets(sample.labels), sample.domains
 
     def fitted() -> Head:
-        digest = hashlib.sha256(
-            f"{data.objective} {len(data.classes)} {torch.initial_seed()} {torch.get_num_threads()}".encode()
-        )
-        for column in columns:
-            digest.update(column.contiguous().numpy().data)
-        if (key := digest.digest()) not in _KNOWN:
-            while len(_KNOWN) >= MOST_KNOWN:
-                del _KNOWN[next(iter(_KNOWN))]
-            with torch.enable_grad():
-                _KNOWN[key] = fit_head(*columns, len(data.classes), objective)
-        return _KNOWN[key]
+        with torch.enable_grad():
+            return fit_head(*columns, len(data.classes), objective)
 
-    weight, bias = runtime.ranks.on_first(fitted)
+    question = f"head {data.objective} {len(data.classes)} {torch.initial_seed()}"
+    weight, bias = runtime.ranks.on_first(lambda: remembered(question, columns, fitted))
     model.head.load_state_dict({"weight": weight, "bias": bias})

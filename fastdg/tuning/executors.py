@@ -16,6 +16,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from fastdg._collector import skip_what_is_imported
 from fastdg._settings import check_number
 from fastdg.experiment.mistakes import is_a_bug
 from fastdg.train.ranks import launched
@@ -165,6 +166,7 @@ def _become_worker(slot: int, threads: int) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears it too, and ends its workers.
     vars(sys.stderr)["isatty"] = lambda: False  # Several processes' progress bars would overwrite each other.
+    skip_what_is_imported()
     torch.set_num_threads(threads)
     if torch.cuda.is_available():
         torch.cuda.set_device(slot % torch.cuda.device_count())

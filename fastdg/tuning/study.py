@@ -13,7 +13,7 @@ from fastdg.tuning import rules
 from fastdg.tuning.journal import key_for
 from fastdg.tuning.rules import COMPLETE, HELD_OUT, IN_DOMAIN, Trial
 from fastdg.tuning.schedule import Plan, Request
-from fastdg.tuning.spaces import Proposer, essence, space_of, with_settings
+from fastdg.tuning.spaces import LINEAR, Proposer, essence, space_of, with_settings
 from fastdg.tuning.work import OUT_OF_TIME, REFUSED, STOPPED, Outline, Try, outcome
 
 ROUND = 8  # trials, or half as many as there have been if that is more
@@ -103,9 +103,9 @@ class Study:
             self._fill(trial, answer)
 
     def _new_trial(self, method: str, drawn: dict[str, Any]) -> Trial:
-        """From the simplest: ERM's defaults on any backbone, another method's, then ERM and the others tuned."""
+        """From the simplest: the linear model, ERM's defaults, another method's, then ERM and the others tuned."""
         plain = self.variants[method].method.name == "erm"
-        complexity = (not plain) + 2 * bool(drawn)
+        complexity = 0 if method == LINEAR else 1 + (not plain) + 2 * bool(drawn)
         return {"number": len(self.trials), "method": method, "settings": drawn, "complexity": complexity}
 
     def _fill(self, trial: Trial, answer: dict[str, Any]) -> Trial:

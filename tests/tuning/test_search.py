@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -7,7 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 import fastdg
+from fastdg import _remembered
 from fastdg.cli import main
+from fastdg.experiment import recipes
 from fastdg.tuning import work
 from fastdg.tuning.folds import domain_groups
 
@@ -153,3 +156,10 @@ def test_mistakes_are_named_before_anything_is_written(experiment, options, mess
     with pytest.raises(ValueError, match=message):
         fastdg.search(experiment, "s", **options)
     assert not Path("s").exists()
+
+
+def test_trials_share_what_they_find_out_about_a_fold(experiment, monkeypatch):
+    monkeypatch.setattr(_remembered, "_KNOWN", {})
+    with mock.patch.object(recipes, "is_curved", wraps=recipes.is_curved) as asked:
+        fastdg.search(experiment, "s", methods=["erm", "coral"], trials=2)
+    assert asked.call_count == 4  # Three folds, and all the training domains.
