@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
+from tqdm import tqdm
 
 from fastdg._collector import skip_what_is_imported
 from fastdg._settings import check_number
@@ -166,6 +167,7 @@ def _become_worker(slot: int, threads: int) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears it too, and ends its workers.
     vars(sys.stderr)["isatty"] = lambda: False  # Several processes' progress bars would overwrite each other.
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a worker that is ended would leak.
     skip_what_is_imported()
     torch.set_num_threads(threads)
     if torch.cuda.is_available():

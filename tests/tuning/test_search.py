@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -163,3 +165,24 @@ def test_trials_share_what_they_find_out_about_a_fold(experiment, monkeypatch):
     with mock.patch.object(recipes, "is_curved", wraps=recipes.is_curved) as asked:
         fastdg.search(experiment, "s", methods=["erm", "coral"], trials=2)
     assert asked.call_count == 4  # Three folds, and all the training domains.
+
+
+def test_the_program_leaves_nothing_behind_when_its_workers_end(experiment):
+    experiment.save("e.yaml")
+    words = [
+        "-m",
+        "fastdg",
+        "search",
+        "--config",
+        "e.yaml",
+        "--methods",
+        "erm",
+        "--trials",
+        "1",
+        "--jobs",
+        "2",
+        "--out",
+        "s",
+    ]
+    done = subprocess.run([sys.executable, *words], capture_output=True, text=True, check=True)
+    assert "wrote" in done.stdout and "leaked" not in done.stderr
