@@ -52,7 +52,16 @@ def workbook(frame, name):
         frame.to_excel(book, sheet_name="patients", index=False, startrow=2, startcol=1)
 
 
+def typed_on_two_keyboards(frame, name):
+    """Every other row has full-width digits and letters, and accents apart from their letters."""
+    mixed = frame.astype({"age": str}).fillna("")
+    mixed.loc[::2, "age"] = mixed["age"].str.replace("1", "\uff11")
+    mixed.loc[::2, "ward"] = mixed["ward"].str.normalize("NFD").str.replace("w", "\uff57")
+    mixed.to_csv(name, index=False)
+
+
 SAVERS = {
+    "keyboards.csv": typed_on_two_keyboards,
     "german.csv": lambda f, n: f.to_csv(n, index=False, sep=";", decimal=",", encoding="cp1252", lineterminator="\r\n"),
     "german thousands.csv": lambda f, n: with_thousands(f, ".,").to_csv(n, index=False, sep=";"),
     "french.csv": lambda f, n: with_thousands(f, "\u202f,").to_csv(n, index=False, sep=";", encoding="utf-8-sig"),

@@ -13,6 +13,7 @@ from fastdg.data.tables.sheet import Sheet
 GAP = rf"(?i)|\?|na|-|\.|#NV|#N/D|{MISSING.pattern}"
 GROUPING = "[ '\u2019\u00a0\u202f]"
 CURRENCY = "^[$\u20ac\u00a3\u00a5][ \u00a0]?|[ \u00a0]?[$\u20ac\u00a3\u00a5]$"
+FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # as East Asian keyboards type ASCII
 
 
 def _grammar(point: str, thousands: str) -> str:
@@ -60,7 +61,7 @@ class _Texts:
 
     def __init__(self, column: pd.Series) -> None:
         self.codes, distinct = pd.factorize(column)
-        self.distinct = pd.Series(distinct, dtype=str)
+        self.distinct = pd.Series(distinct, dtype=str).str.normalize("NFC").str.translate(FULL_WIDTH)
         self.bare = self.distinct.str.replace("\u2212", "-").str.replace(CURRENCY, "", regex=True)
         self.by_point, self.by_comma = (self.bare.str.fullmatch(g).to_numpy(bool) for g in (WITH_A_POINT, WITH_A_COMMA))
         self.leaning = int(self.by_comma.sum() - self.by_point.sum())
