@@ -123,8 +123,10 @@ def main() -> None:
                 continue
             print(name, variant, found := measure(args.folder / f"{name}.csv", kind, variant), flush=True)
             sets = results.load(path)["sets"] if path.exists() else {}
-            sets[name] = sets.get(name, {}) | {"metric": kind.metric, "goal": kind.goal, variant: found}
-            results.save(path, machine.stamp() | {"sets": sets})
+            sets[name] = (
+                sets.get(name, {}) | machine.stamp() | {"metric": kind.metric, "goal": kind.goal, variant: found}
+            )
+            results.save(path, {"sets": sets})
     report.main()
 
 

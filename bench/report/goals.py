@@ -26,8 +26,9 @@ def _of_jobs(folder: Path) -> Iterator[list[str]]:
         yield [speed["work"], "a uint8 array", f"at most {speed['goal']}x", _verdict(speed["ratio"] <= speed["goal"])]
     if (path := folder / "kinds.json").exists():
         for name, own in results.load(path)["sets"].items():
-            met = statistics.mean(own["erm"]["seeds"]) >= own["goal"]
-            yield [f"Default ERM on {name}", "", f"`{own['metric']}` of {own['goal']:g}", _verdict(met)]
+            if "erm" in own:
+                met = statistics.mean(own["erm"]["seeds"]) >= own["goal"]
+                yield [f"Default ERM on {name}", "", f"`{own['metric']}` of {own['goal']:g}", _verdict(met)]
 
 
 def _of_ops(path: Path) -> str:

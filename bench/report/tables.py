@@ -90,10 +90,10 @@ def kinds(file: File) -> str:
         return f"{statistics.mean(found['seeds']):.3f}{spread} ({found['seconds']:.0f} s)"
 
     lines = [
-        [name, f"`{own['metric']}`", *(cell(own.get(variant)) for variant in variants)]
+        [name, f"`{own['metric']}`", *(cell(own.get(variant)) for variant in variants), _where(own)]
         for name, own in file["sets"].items()
     ]
-    return f"{table(['Data', 'Metric', 'scikit-learn', 'ERM', 'MatchDG', '`search`'], lines)}\n\n{_where(file)}."
+    return table(["Data", "Metric", "scikit-learn", "ERM", "MatchDG", "`search`", "Measured on"], lines)
 
 
 def steps(file: File) -> str:
