@@ -20,22 +20,34 @@ from fastdg.train.settings import Settings
 
 IMAGES, SIZE, DOMAINS, CLASSES, ROUNDS = 96, 64, 3, 7, 5
 ALWAYS_ON = {"warm_up": 0.0, "chance": 1.0, "matching": "random"}
+Optimizers = Callable[..., torch.optim.Optimizer]
+ADAMW = partial(torch.optim.AdamW, lr=1e-6, fused=True)
+
+
+def resnet(classes: int) -> fastdg.Classifier:
+    network = peer("timm").create_model("resnet18", num_classes=0).to(memory_format=torch.channels_last)
+    return fastdg.Classifier(network, nn.Linear(network.num_features, classes))
+
+
+def images(objective: str = "classification") -> fastdg.DomainDataset:
+    index = torch.arange(IMAGES)
+    x = torch.randn(IMAGES, 3, SIZE, SIZE)
+    return fastdg.DomainDataset(x, index % CLASSES, index % DOMAINS, objective=objective)
+
+
+def begun(name: str, model: fastdg.Classifier, data: fastdg.DomainDataset, optimizer: Optimizers) -> Loop:
+    kind = METHODS[name]
+    method = kind(**{key: value for key, value in ALWAYS_ON.items() if hasattr(kind(), key)})
+    working = start(method, model, Context(Settings(optimizer=optimizer), Runtime.choose(model, "cpu", "auto"), data))
+    loop = Loop(stages_of(working)[-1], working)
+    loop.begin()
+    return loop
 
 
 def stepper(name: str) -> Callable[[], float]:
     """A function that takes a step, and gives its seconds for each image that it was dealt."""
-    kind, index = METHODS[name], torch.arange(IMAGES)
-    objective = "classification" if "classification" in kind.objectives else "regression"
-    data = fastdg.DomainDataset(
-        torch.randn(IMAGES, 3, SIZE, SIZE), index % CLASSES, index % DOMAINS, objective=objective
-    )
-    network = peer("timm").create_model("resnet18", num_classes=0).to(memory_format=torch.channels_last)
-    model = fastdg.Classifier(network, nn.Linear(network.num_features, len(data.classes)))
-    method = kind(**{key: value for key, value in ALWAYS_ON.items() if hasattr(kind(), key)})
-    settings = Settings(optimizer=partial(torch.optim.AdamW, lr=1e-6, fused=True), lr=1e-6)
-    working = start(method, model, Context(settings, Runtime.choose(model, "cpu", "auto"), data))
-    loop = Loop(stages_of(working)[-1], working)
-    loop.begin()
+    data = images("classification" if "classification" in METHODS[name].objectives else "regression")
+    loop = begun(name, resnet(len(data.classes)), data, ADAMW)
     draws = loop.stage.draws(IMAGES // 6 if name == "matchdg" else IMAGES, torch.Generator().manual_seed(0))
 
     def step() -> float:

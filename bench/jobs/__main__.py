@@ -11,6 +11,7 @@ JOBS = {
     "parallel": ("searching", "the PACS features"),
     "folder": ("searching", "a PACS image folder"),
     "photographs": ("plain", "a PACS image folder"),
+    "forms": ("forms", None),
     "domains": ("scaling", None),
     "micro": ("scaling", None),
     "balanced": ("scaling", "MNIST's folder"),
