@@ -8,7 +8,7 @@ from bench.report import ops
 from bench.report.tables import job_line, table
 from bench.rows import OUR_TORCH
 
-FILE = "ops-amd-epyc-avx2-2-threads.json"
+FILE = "ops-intel-xeon-processor-avx512-2-threads.json"
 JOBS = ("folder", "photographs", "parallel")
 OPS = (
     "augment-cpu-one_core",
