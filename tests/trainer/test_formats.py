@@ -1,6 +1,7 @@
 """The files in fixtures/ were written by the release that introduced their format. Add to them; never remake them."""
 
 import inspect
+import io
 import json
 import runpy
 import shutil
@@ -8,9 +9,10 @@ from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import fastdg
@@ -118,3 +120,22 @@ def test_results_and_metrics_keep_every_version_1_key(arrays, tmp_path):
         return shape_of({"results": json.loads((folder / "results.json").read_text()), **dict(enumerate(records))})
 
     assert read(V1) <= read(tmp_path)
+
+
+def test_a_version_1_search_continues_with_no_trial_run_again(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "search-v1", tmp_path / "copy"))
+    stored = json.loads(Path("found/search.json").read_text())
+    weights = load_file("found/best/model.safetensors")
+    flags = "--data t.csv --test-domains d --methods erm coral --trials 3 --epochs 2 --jobs 1 --device cpu --out found"
+    assert main(["search", *flags.split()]) == 0
+    continued = json.loads(Path("found/search.json").read_text())
+    assert continued["trials"][:-1] == stored["trials"]  # with their seconds, which no second run would repeat
+    torch.testing.assert_close(load_file("found/best/model.safetensors"), weights, rtol=0, atol=0)
+    assert Path("found/report.html").is_file()
+
+
+def test_a_version_1_model_of_a_table_predicts_what_it_did(capsys):
+    folder = FIXTURES / "search-v1"
+    assert main(["predict", str(folder / "found/best"), str(folder / "t.csv"), "--device", "cpu"]) == 0
+    predicted = pd.read_csv(io.StringIO(capsys.readouterr().out))
+    pd.testing.assert_frame_equal(predicted, pd.read_csv(folder / "predictions.csv"), atol=1e-3)
