@@ -62,12 +62,13 @@ def expectation(trial: Trial, metric: str, rule: str) -> dict[str, Any]:
     """Where one more domain's score should fall, if it is like the held-out ones. Without any, it says less."""
     plain = metric_behind(metric)
     values = [own[plain] for fold in trial["folds"] for own in fold["domains"].values() if own[plain] is not None]
+    sampling = _quantile(math.inf, EXPECTATION_LEVEL) * _spread(_resampled(trial, metric))
     if rule == HELD_OUT and len(values) > 1:
         about, name, mean = "a new domain", plain, statistics.mean(values)
-        half = _half_width(values, EXPECTATION_LEVEL) * math.sqrt(len(values) + 1)
+        # A few domains may agree by luck, so it is never narrower than the choice of samples makes it.
+        half = max(_half_width(values, EXPECTATION_LEVEL), sampling) * math.sqrt(len(values) + 1)
     else:
-        about, name, mean = "more data like the validation data", metric, score(trial, metric)
-        half = _quantile(math.inf, EXPECTATION_LEVEL) * _spread(_resampled(trial, metric))
+        about, name, mean, half = "more data like the validation data", metric, score(trial, metric), sampling
     least, most = LIMITS.get(plain, (0, 1))
     interval = {"low": max(least, mean - half), "high": min(most, mean + half), "level": EXPECTATION_LEVEL}
     return {"on": about, "metric": name, "value": mean, **interval, "domains": len(values)}

@@ -40,3 +40,8 @@ def test_the_expectation_covers_a_new_domain_four_times_in_five():
     spans = [rules.expectation(trial(row[:3].tolist()), "accuracy", rules.HELD_OUT) for row in draws]
     covered = [span["low"] < row[3] < span["high"] for span, row in zip(spans, draws, strict=True)]
     assert np.mean(covered) == pytest.approx(0.8, abs=0.04)
+
+
+def test_domains_that_agree_exactly_leave_the_samples_uncertainty():
+    span = rules.expectation(trial([0.7, 0.7, 0.7], noise=0.02), "accuracy", rules.HELD_OUT)
+    assert (span["low"], span["high"]) == pytest.approx(stats.norm.interval(0.8, 0.7, 0.02 * 4**0.5))
