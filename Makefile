@@ -74,6 +74,7 @@ $(VENV)/.core-installed: $(BUILD_INPUTS) | $(BIN)/pip
 	touch $@
 
 # pytorch-adapt, a peer in the tests, would hold pytorch-metric-learning at 1.x and torchmetrics at 0.9.
+# It works with pytorch-metric-learning 2, and does not import with 3.
 $(VENV)/.dev-installed: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/python -m pip install -e '.[dev]'
 	$(BIN)/python -m pip install --no-deps pytorch-adapt
