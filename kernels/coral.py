@@ -48,7 +48,7 @@ def group_by_domain(ids: Tensor, domains: int, padded: int) -> tuple[Tensor, Ten
         _launch.launch(tally_kernel, (domains, splits), ids, tallies, n=n, span=span, BLOCK=BLOCK)
     _launch.launch(
         group_kernel, (domains, splits), ids, tallies, order, owner, starts, sizes,
-        n=n, domains=domains, span=span, BLOCK=BLOCK, debug=True,
+        n=n, domains=domains, span=span, BLOCK=BLOCK, debug=True, **UNSPILLED,
     )  # fmt: skip
     return order, owner, starts, sizes
 

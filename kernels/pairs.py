@@ -68,7 +68,7 @@ def gaussians_kernel(
     x, norms, shares, ids, one_domain, totals, out, padded, first, width, GAMMAS: tl.constexpr,
     PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """A program owns one tile of a chunk of MMD's pairs. It writes the tile's part of the loss and, unless `out` is
+    """A program owns one tile of a chunk of MMD's pairs. It writes each row's part of the loss and, unless `out` is
     None, the tile of W. Padding has the share 0. Bound by the exponentials.
     """
     j, i = tl.program_id(0) * COLUMNS, first + tl.program_id(1) * ROWS
@@ -85,7 +85,8 @@ def gaussians_kernel(
         slope += term * GAMMAS[g]
     same = (tl.load(ids + rows)[:, None] == tl.load(ids + columns)[None, :]).to(tl.float32)
     weights = (same - tl.load(one_domain)) * tl.load(shares + rows)[:, None] * tl.load(shares + columns)[None, :]
-    tl.store(totals + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), tl.sum(tl.sum(weights * kernel, 1), 0))
+    # Triton 3.6 cannot compile a further sum of these for sm_100.
+    tl.store(totals + (rows - first) * tl.num_programs(0) + tl.program_id(0), tl.sum(weights * kernel, 1))
     if out is not None:
         weights = operand(tl.where(equal, 0, weights * slope), out.dtype.element_ty, PRECISION)
         tl.store(block(out, i - first, j, padded, ROWS, COLUMNS), weights)
@@ -156,7 +157,7 @@ def mmd(
             rows.new_empty(height, padded) if need_grad else None,
             (padded // tile.columns, height // tile.rows),
         )
-        totals = x.new_empty(grid)
+        totals = x.new_empty(height, grid[0])
         _launch.launch(
             gaussians_kernel, grid, rows, *columns, one_domain.float(), totals, weights, padded, first,
             GAMMAS=tuple(gammas), **options,

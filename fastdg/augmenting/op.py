@@ -83,7 +83,7 @@ def check_dtype(dtype: torch.dtype | None) -> None:
 def per_channel(name: str, value: PerChannel, channels: int | None = None) -> list[float]:
     given = value.flatten().tolist() if isinstance(value, Tensor) else value
     numbers = [_checks.number(name, v) for v in (given if isinstance(given, Sequence) else [given])]
-    if len(numbers) not in (1, channels or 3):
+    if len(numbers) != 1 and len(numbers) != (channels or 3):  # torch 2.11 compiles `in` wrongly for a dynamic size.
         raise ValueError(f"{name} must be a number or one for each of {channels or 3} channels, got {len(numbers)}")
     if not all(-math.inf < v < math.inf for v in numbers) or (name == "std" and min(numbers) <= 0):
         raise ValueError(f"{name} must be finite{' and above 0' if name == 'std' else ''}, got {numbers}")

@@ -244,7 +244,11 @@ class Call:
 
         def exported(run):
             module = type("Op", (nn.Module,), {"forward": lambda _, data, x: run(data, x)})()
-            return torch.export.export(module, self.examples(name)).module()
+            try:
+                return torch.export.export(module, self.examples(name)).module()
+            except NotImplementedError as error:
+                require("torch._C.Generator" not in str(error))  # torch 2.11 exports no op that is given a generator.
+                raise
 
         self.through(exported, name)
 
