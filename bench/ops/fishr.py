@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bench.rows import Problem, Row, same_loss, with_backward
-from fastdg.methods.fishr import gradient_variances
+from fastdg.methods.fishr import disagreement, gradient_variances
 
 DOMAINS = 5
 
@@ -22,7 +22,7 @@ def problem(device: str, tiny: bool) -> Problem:
         else:
             slopes = (error[:, :, None] * x[:, None] for error, x in zip(errors, inputs, strict=True))
             variances = torch.stack([(slope - slope.mean(0)).square().mean(0) for slope in slopes])
-        return (variances - variances.mean(0)).square().mean()
+        return disagreement(variances)
 
     return Problem(
         shape=f"{DOMAINS} x {each} x {width:,}, {classes} classes, float32",

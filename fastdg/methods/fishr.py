@@ -47,7 +47,7 @@ class Fishr(AfterWarmUp, flag="fishr"):
                 rows = self.rows[batch.present_domains]
                 variances = variances.add(self.state["past"][rows], alpha=self.ema)
                 self.state["past"][rows] = variances.detach().nan_to_num(0, 0, 0)
-            return terms | {"fishr": self.penalty * (variances - variances.mean(0)).square().mean()} if on else terms
+            return terms | {"fishr": self.penalty * disagreement(variances)} if on else terms
 
 
 def gradient_variances(errors: Sequence[Tensor], inputs: Sequence[Tensor]) -> Tensor:
@@ -56,3 +56,8 @@ def gradient_variances(errors: Sequence[Tensor], inputs: Sequence[Tensor]) -> Te
     return torch.stack(
         [torch.addmm(((r / len(r)).T @ z).square(), (r.square() / len(r)).T, z.square(), beta=-1) for r, z in pairs]
     )
+
+
+def disagreement(variances: Tensor) -> Tensor:
+    """The mean square about the domains' mean. The deviations sum to zero, so no gradient passes through that mean."""
+    return F.mse_loss(variances, variances.detach().mean(0).expand_as(variances))
