@@ -193,6 +193,8 @@ def stages_of(method: Method) -> list[Stage]:
 
     def losses(batch: Batch) -> Terms:
         outputs = method.forward(batch)
+        if outputs.logits.is_cpu and outputs.logits.requires_grad:
+            outputs.logits.register_hook(_without_specks)
         if not batch.count:
             batch = batch.without_stand_in()
             outputs = outputs._replace(features=outputs.features[:0], logits=outputs.logits[:0])
@@ -219,3 +221,8 @@ def stages_of(method: Method) -> list[Stage]:
         skips_modules=method.skips_modules(),
     )
     return [*method.earlier_stages(), main]
+
+
+def _without_specks(gradient: Tensor | None) -> Tensor | None:
+    """A very sure model's gradients would fade into denormal numbers, on which Intel's CPUs are ten times slower."""
+    return None if gradient is None else gradient.hardshrink(1e-16)

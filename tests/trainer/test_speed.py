@@ -90,3 +90,14 @@ def test_a_large_training_set_is_scored_on_a_sample(tmp_path, monkeypatch):
     results = json.loads((tmp_path / "results.json").read_text())
     assert scored[-1] == sum(own["samples"] for own in results["splits"]["train"]["domains"].values()) == 12
     assert results["training_samples"] == 30 and max(scored) == 12
+
+
+@pytest.mark.not_repeated
+def test_a_very_sure_model_sends_no_denormal_gradient_into_its_featurizer():
+    labels = torch.arange(8) % 2
+    data = fastdg.DomainDataset(2.0 * labels[:, None] - 1, labels, torch.arange(8) // 4)
+    model, seen = fastdg.Classifier(nn.Linear(1, 1, bias=False), nn.Linear(1, 2, bias=False)), []
+    model.load_state_dict({"featurizer.weight": torch.ones(1, 1), "head.weight": torch.tensor([[-46.0], [46.0]])})
+    model.featurizer.weight.register_hook(lambda gradient: seen.append(gradient.item()))
+    fastdg.fit(model, data, fastdg.ERM(), 1, val=0, batch_size=8, device="cpu")
+    assert seen == [0]
