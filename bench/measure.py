@@ -1,5 +1,6 @@
 """Measure one row: equal answers first, then interleaved times, then peak memory."""
 
+import gc
 import itertools
 import multiprocessing
 import re
@@ -14,11 +15,11 @@ from unittest import mock
 import torch
 
 from bench import machine
-from bench.rows import NotRun, Problem, Row, Side
+from bench.rows import GRAPHED, NotRun, Problem, Row, Side
 from fastdg._shared import _backends
 
 SAMPLE_SECONDS = 0.02  # quick calls are repeated to fill one sample
-ROW_SECONDS = 3.0  # rounds are fitted to this, between the row's least and the limit below
+ROW_SECONDS = {"cpu": 3.0, "cuda": 1.0}  # rounds are fitted to this, between the row's least and the limit below
 MAX_ROUNDS, TINY_ROUNDS = 51, 5
 SWEEP_SECONDS = 0.6  # the same for the sweep, whose slowest rows are timed only once
 
@@ -27,7 +28,7 @@ def measure(row: Row, benchmark: Any, tiny: bool) -> dict[str, Any]:
     """The row's figures, as the results file keeps them. `benchmark` is pytest-benchmark's fixture."""
     if row.device == "cuda" and not torch.cuda.is_available():
         raise NotRun("no CUDA device")
-    problem = _build(row, tiny)
+    problem = build(row, tiny)
     _backends.used.clear()
     ours = problem.ours()
     backend = ", ".join(sorted(set(_backends.used.values()))) or "-"
@@ -45,7 +46,10 @@ def measure(row: Row, benchmark: Any, tiny: bool) -> dict[str, Any]:
     elif row.goals and problem.work and not tiny:
         record["floor"] = floor(problem, row.device)
     if row.memory_goal:
-        record["extra_bytes"] = {name: extra_memory(row, name, side, tiny) for name, side in sides.items()}
+        # A graph keeps its memory between calls, so a call would seem to take none.
+        record["extra_bytes"] = {
+            name: extra_memory(row, name, side, tiny) for name, side in sides.items() if not name.endswith(GRAPHED)
+        }
     return record
 
 
@@ -77,10 +81,18 @@ def floor(problem: Problem, device: str) -> dict[str, float]:
         return figures | {"share_in_extension": inside / (time.perf_counter() - start)}
 
 
-def _build(row: Row, tiny: bool) -> Problem:
+def build(row: Row, tiny: bool) -> Problem:
     torch.manual_seed(0)
-    torch.compiler.reset()  # or earlier rows' shapes would count against the limit on recompiling
+    forget()
     return row.build(row.device, tiny)
+
+
+def forget() -> None:
+    """Earlier rows' shapes would count against the limit on recompiling, and their graphs hold a card's memory."""
+    torch.compiler.reset()
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def verified(sides: dict[str, Side], problem: Problem, ours: Any) -> tuple[dict[str, Side], dict[str, str]]:
@@ -90,7 +102,8 @@ def verified(sides: dict[str, Side], problem: Problem, ours: Any) -> tuple[dict[
     for name, side in sides.items():
         try:
             if side is not problem.ours:
-                problem.verify(ours, side())
+                for _ in range(3 if name.endswith(GRAPHED) else 1):  # It warms up, records, and only then replays.
+                    problem.verify(ours, side())
         except NotRun as reason:
             missing[name] = str(reason)
         except AssertionError as error:
@@ -116,12 +129,12 @@ def interleaved(
         return time.perf_counter() - start
 
     costs = [once(side) for side in sides.values()]
-    if (brief or min_rounds == 1) and sum(costs) > ROW_SECONDS:
+    if (brief or min_rounds == 1) and sum(costs) > ROW_SECONDS[device]:
         return {
             name: {"q1": cost, "median": cost, "q3": cost, "rounds": 1} for name, cost in zip(sides, costs, strict=True)
         }
     calls = [1 if tiny else max(1, int(SAMPLE_SECONDS / cost)) for cost in costs]
-    fitting = int((SWEEP_SECONDS if brief else ROW_SECONDS) / sum(max(cost, SAMPLE_SECONDS) for cost in costs))
+    fitting = int((SWEEP_SECONDS if brief else ROW_SECONDS[device]) / sum(max(cost, SAMPLE_SECONDS) for cost in costs))
     rounds = TINY_ROUNDS if tiny else min(max(fitting, min_rounds), MAX_ROUNDS)
     turns = itertools.cycle(zip(sides.values(), calls, strict=True))
     benchmark.pedantic(sample, setup=lambda: (next(turns), {}), rounds=rounds * len(sides))

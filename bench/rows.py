@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from fastdg._shared._cases import Answer, judge
 
 OUR_TORCH = "our PyTorch path"  # the baseline that is `backend="torch"`
+GRAPHED = "reduce-overhead"  # the mode of `torch.compile` that replays a CUDA graph
 Side = Callable[[], Any]  # one whole call on inputs made beforehand; returns its answer
 
 
@@ -24,7 +26,7 @@ class Problem:
 
     shape: str
     ours: Side
-    baselines: Mapping[str, Side]  # "dense/eager" and "dense/compiled" are forms of "dense": the faster one counts
+    baselines: Mapping[str, Side]  # "dense/eager" and "dense/compiled" are forms of "dense": the fastest one counts
     verify: Callable[[Any, Any], None]  # given our answer and a baseline's, raises if they differ
     work: tuple[float, float] | None = None  # the fewest bytes to move and operations to do, for the floor
 
@@ -64,6 +66,30 @@ def with_backward(loss: Callable[..., Tensor], features: Tensor, *others: Any) -
     def side() -> Answer:
         value = loss(leaf, *others)
         return value.detach(), torch.autograd.grad(value, leaf)[0]
+
+    return side
+
+
+def forms(name: str, loss: Callable[..., Tensor], features: Tensor, *others: Any) -> dict[str, Side]:
+    """A formula as it stands, compiled, and on a GPU compiled into a CUDA graph."""
+
+    def compiled(mode: str | None) -> Side:
+        return with_backward(torch.compile(loss, fullgraph=True, dynamic=False, mode=mode), features, *others)
+
+    sides = {f"{name}/eager": with_backward(loss, features, *others), f"{name}/compiled": compiled(None)}
+    if features.is_cuda:
+        sides[f"{name}/{GRAPHED}"] = partial(_as_new_step, compiled(GRAPHED))
+    return sides
+
+
+def _as_new_step(side: Side) -> Any:
+    torch.compiler.cudagraph_mark_step_begin()
+    return side()
+
+
+def cannot_run(reason: str) -> Side:
+    def side() -> None:
+        raise NotRun(reason)
 
     return side
 

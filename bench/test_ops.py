@@ -6,11 +6,13 @@ import pytest
 
 from bench import machine, results
 from bench.measure import measure
+from bench.report.ops import in_brief
 from bench.rows import NotRun, Row
 from fastdg.cli.check import versions
 
 
 @pytest.mark.filterwarnings("ignore:Benchmark fixture was not used")  # rows of memory alone, and rows not run
+@pytest.mark.filterwarnings("error:steps are not captured")
 def test_row(row: Row, benchmark: Any, pytestconfig: pytest.Config) -> None:
     tiny = pytestconfig.getoption("tiny")
     folder = pytestconfig.getoption("results") or (None if tiny else results.FOLDER)
@@ -30,3 +32,4 @@ def test_row(row: Row, benchmark: Any, pytestconfig: pytest.Config) -> None:
         record(status="failed", reason=results.without_paths(f"{type(error).__name__}: {error}"))
         raise
     record(status="measured", **figures)
+    print(f"\n{row.id}: {in_brief({'goals': row.goals} | figures)}")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import fastdg
-from bench.rows import OUR_TORCH, Problem, Row, same_loss, with_backward
+from bench.rows import OUR_TORCH, Problem, Row, forms, same_loss, with_backward
 
 
 def loops(features: Tensor, k: int) -> Tensor:
@@ -51,20 +51,16 @@ def problem(k: int, n: int, width: int, dtype: torch.dtype, device: str, tiny: b
         n, width = 6, 16
     domains = torch.arange(k * n, device=device) // n
     features = (torch.randn(k * n, width, device=device) * (1 + domains[:, None] / 4)).to(dtype)
-    compiled = partial(torch.compile, fullgraph=True, dynamic=False)
-    forms = {
-        "loops": loops,
-        "dense/eager": dense,
-        "dense/compiled": compiled(dense),
-        "Gram form/eager": gram,
-        "Gram form/compiled": compiled(gram),
-    }
     ours = partial(fastdg.coral, num_domains=k, convention="domainbed")
     return Problem(
         shape=f"{k} domains x {n:,} x {width:,}, {str(dtype).removeprefix('torch.')}",
         ours=with_backward(ours, features, domains),
-        baselines={name: with_backward(form, features, k) for name, form in forms.items()}
-        | {OUR_TORCH: with_backward(partial(ours, backend="torch"), features, domains)},
+        baselines={
+            "loops": with_backward(loops, features, k),
+            **forms("dense", dense, features, k),
+            **forms("Gram form", gram, features, k),
+            OUR_TORCH: with_backward(partial(ours, backend="torch"), features, domains),
+        },
         verify=same_loss,
         work=(2 * features.nbytes, 3 * features.numel() * min(k * n, width)),
     )
@@ -77,6 +73,6 @@ def row(device: str, shape: tuple[int, int, int], goals: dict[str, float], dtype
 ROWS = [
     row("cpu", (3, 32, 2048), {"loops": 50, "dense": 20, "Gram form": 1}),
     row("cpu", (4, 4096, 256), {"dense": 1.5}),
-    row("cuda", (3, 32, 2048), {"loops": 5, "dense": 2, "Gram form": 1}),
-    row("cuda", (4, 16384, 512), {"dense": 1.3}, torch.bfloat16),
+    row("cuda", (3, 32, 2048), {"loops": 5, "dense": 2, "Gram form": 2}),
+    row("cuda", (4, 16384, 512), {"dense": 2}, torch.bfloat16),
 ]

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastdg
-from bench.rows import Problem, Row, peer, same_loss, with_backward
+from bench.rows import Problem, Row, forms, peer, same_loss, with_backward
 
 TAU = 0.05
 
@@ -25,25 +25,26 @@ def ntxent(features: Tensor, labels: Tensor) -> Tensor:
     return loss
 
 
-def problem(rows: int, width: int, classes: int, device: str, tiny: bool) -> Problem:
+def problem(rows: int, width: int, classes: int, dtype: torch.dtype, device: str, tiny: bool) -> Problem:
     if tiny:
         rows, width = 24, 16
-    inputs = torch.randn(rows, width, device=device), torch.randint(classes, (rows,), device=device)
+    inputs = torch.randn(rows, width, device=device).to(dtype), torch.randint(classes, (rows,), device=device)
     return Problem(
-        shape=f"{rows:,} x {width:,}, {classes} classes, float32",
+        shape=f"{rows:,} x {width:,}, {classes} classes, {str(dtype).removeprefix('torch.')}",
         ours=with_backward(partial(fastdg.infonce, tau=TAU), *inputs),
         baselines={
             "NTXentLoss": with_backward(ntxent, *inputs),
-            "dense/eager": with_backward(dense, *inputs),
-            "dense/compiled": with_backward(torch.compile(dense, fullgraph=True, dynamic=False), *inputs),
+            **forms("dense", dense, *inputs),
         },
         verify=same_loss,
         work=(2 * inputs[0].nbytes, 3 * rows**2 * width),
     )
 
 
+SMALL = partial(problem, 128, 128, 10, torch.float32)
 ROWS = [
-    Row("infonce", "cpu", "128x128", partial(problem, 128, 128, 10), {"NTXentLoss": 100, "dense": 1}),
-    Row("infonce", "cpu", "32768x128", partial(problem, 32768, 128, 2), memory_goal="under 256 MiB"),
-    Row("infonce", "cuda", "128x128", partial(problem, 128, 128, 10), {"NTXentLoss": None, "dense": None}),
+    Row("infonce", "cpu", "128x128", SMALL, {"NTXentLoss": 100, "dense": 1}),
+    Row("infonce", "cpu", "32768x128", partial(problem, 32768, 128, 2, torch.float32), memory_goal="under 256 MiB"),
+    Row("infonce", "cuda", "128x128", SMALL, {"NTXentLoss": None, "dense": 2}),
+    Row("infonce", "cuda", "32768x128", partial(problem, 32768, 128, 10, torch.bfloat16), {"dense": 4.5}),
 ]

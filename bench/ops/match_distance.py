@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import fastdg
-from bench.rows import Problem, Row, same_loss, with_backward
+from bench.rows import Problem, Row, forms, same_loss, with_backward
 
 
 def dense(features: Tensor) -> Tensor:
@@ -17,17 +17,16 @@ def dense(features: Tensor) -> Tensor:
 
 def problem(rows: int, k: int, width: int, device: str, tiny: bool) -> Problem:
     features = torch.randn((4, k, 16) if tiny else (rows, k, width), device=device)
-    forms = {"dense/eager": dense, "dense/compiled": torch.compile(dense, fullgraph=True, dynamic=False)}
     return Problem(
         shape=f"{' x '.join(f'{size:,}' for size in features.shape)}, float32",
         ours=with_backward(fastdg.match_distance, features),
-        baselines={name: with_backward(form, features) for name, form in forms.items()},
+        baselines=forms("dense", dense, features),
         verify=same_loss,
         work=(2 * features.nbytes, 0),
     )
 
 
 ROWS = [
-    Row("match_distance", device, "64x5x2048", partial(problem, 64, 5, 2048), {"dense": None})
-    for device in ("cpu", "cuda")
+    Row("match_distance", device, "64x5x2048", partial(problem, 64, 5, 2048), {"dense": goal})
+    for device, goal in (("cpu", None), ("cuda", 1))
 ]

@@ -116,4 +116,4 @@ def rows(device: str, count: int, floats: dict[str, float], pixels: dict[str, fl
     ]
 
 
-ROWS = rows("cpu", 128, {"torch.add": 0.85}, {"eager": 5}) + rows("cuda", 256, {"copy": 0.85}, {})
+ROWS = rows("cpu", 128, {"torch.add": 0.85}, {"eager": 5}) + rows("cuda", 256, {"copy": 0.85}, {"compiled": 0.85})

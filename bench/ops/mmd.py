@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import fastdg
-from bench.rows import Problem, Row, same_loss, with_backward
-from fastdg.losses.discrepancy import GAMMAS
+from bench.rows import Problem, Row, forms, same_loss, with_backward
+from fastdg.losses.mmd import GAMMAS
 
 
 def _kernel(some: Tensor, others: Tensor) -> Tensor:
@@ -44,10 +44,7 @@ def problem(count: int, each: int, width: int, dtype: torch.dtype, device: str, 
         ours=with_backward(partial(fastdg.mmd, num_domains=count), features, domains),
         baselines={
             "loops": with_backward(loops, features, domains, count),
-            "dense/eager": with_backward(dense, features, domains, count),
-            "dense/compiled": with_backward(
-                torch.compile(dense, fullgraph=True, dynamic=False), features, domains, count
-            ),
+            **forms("dense", dense, features, domains, count),
         },
         verify=same_loss,
         work=(2 * features.nbytes, 3 * len(domains) ** 2 * width),
@@ -58,5 +55,5 @@ ROWS = [
     Row("mmd", "cpu", "3x32x2048", partial(problem, 3, 32, 2048, torch.float32), {"loops": 8, "dense": None}),
     Row("mmd", "cpu", "4x2048x256", partial(problem, 4, 2048, 256, torch.float32), {"dense": 2}),
     Row("mmd", "cpu", "4x8192x256", partial(problem, 4, 8192, 256, torch.float32), memory_goal="under 256 MiB"),
-    Row("mmd", "cuda", "4x8192x128", partial(problem, 4, 8192, 128, torch.bfloat16), {"dense": 2}, "1/20 of dense"),
+    Row("mmd", "cuda", "4x8192x128", partial(problem, 4, 8192, 128, torch.bfloat16), {"dense": 4.4}, "1/20 of dense"),
 ]

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastdg
-from bench.rows import Problem, Row, peer, same_loss, with_backward
+from bench.rows import Problem, Row, forms, peer, same_loss, with_backward
 
 TAU = 0.1
 
@@ -25,25 +25,38 @@ def supcon_loss(features: Tensor, labels: Tensor) -> Tensor:
     return loss
 
 
-def problem(rows: int, dtype: torch.dtype, device: str, tiny: bool) -> Problem:
-    rows, width = (24, 16) if tiny else (rows, 128)
-    inputs = torch.randn(rows, width, device=device, dtype=dtype), torch.randint(10, (rows,), device=device)
+def problem(rows: int, width: int, classes: int, dtype: torch.dtype, device: str, tiny: bool) -> Problem:
+    if tiny:
+        rows, width = 24, 16
+    inputs = torch.randn(rows, width, device=device, dtype=dtype), torch.randint(classes, (rows,), device=device)
     return Problem(
-        shape=f"{rows:,} x {width:,}, 10 classes, {str(dtype).removeprefix('torch.')}",
+        shape=f"{rows:,} x {width:,}, {classes} classes, {str(dtype).removeprefix('torch.')}",
         ours=with_backward(partial(fastdg.supcon, tau=TAU), *inputs),
         baselines={
             "SupConLoss": with_backward(supcon_loss, *inputs),
-            "dense/eager": with_backward(dense, *inputs),
-            "dense/compiled": with_backward(torch.compile(dense, fullgraph=True, dynamic=False), *inputs),
+            **forms("dense", dense, *inputs),
         },
         verify=same_loss,
         work=(2 * inputs[0].nbytes, 3 * rows**2 * width),
     )
 
 
+def row(
+    device: str,
+    shape: tuple[int, int],
+    classes: int,
+    dtype: torch.dtype = torch.float32,
+    memory: str | None = None,
+    **goals: float | None,
+) -> Row:
+    return Row("supcon", device, "x".join(map(str, shape)), partial(problem, *shape, classes, dtype), goals, memory)
+
+
 ROWS = [
-    Row("supcon", "cpu", "128x128", partial(problem, 128, torch.float32), {"SupConLoss": 3, "dense": None}),
-    Row("supcon", "cpu", "8192x128", partial(problem, 8192, torch.float32), {"dense": 3}),
-    Row("supcon", "cpu", "32768x128", partial(problem, 32768, torch.float32), memory_goal="under 256 MiB"),
-    Row("supcon", "cuda", "32768x128", partial(problem, 32768, torch.bfloat16), {"dense": 2}, "1/20 of dense"),
+    row("cpu", (128, 128), 10, SupConLoss=3, dense=None),
+    row("cpu", (8192, 128), 10, dense=3),
+    row("cpu", (32768, 128), 10, memory="under 256 MiB"),
+    row("cuda", (512, 128), 10, dense=2),
+    row("cuda", (32768, 128), 10, torch.bfloat16, memory="1/20 of dense", dense=3.5),
+    row("cuda", (8192, 1024), 100, torch.bfloat16, dense=1.2),
 ]

@@ -29,7 +29,7 @@ def _mixing(n: int, d: int, device: str, tiny: bool) -> Problem:
 # The baseline, and the problem of N x D: 4 domains and 7 classes, wherever the op has them.
 OPS: dict[str, tuple[str, Callable[[int, int], Callable[[str, bool], Problem]]]] = {
     "match_infonce": ("dense", lambda n, d: partial(match_infonce.problem, n // 4, 4, d, 7, torch.float32)),
-    "infonce": ("dense", lambda n, d: partial(infonce.problem, n, d, 7)),
+    "infonce": ("dense", lambda n, d: partial(infonce.problem, n, d, 7, torch.float32)),
     "coral": ("dense", lambda n, d: partial(coral.problem, 4, n // 4, d, torch.float32)),
     "match_distance": ("dense", lambda n, d: partial(match_distance.problem, n // 4, 4, d)),
     "match_nearest": ("cdist loop", lambda n, d: partial(match_nearest.gaussian, n, d, 7, 4)),

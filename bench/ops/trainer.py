@@ -17,6 +17,7 @@ from bench.rows import Problem, Row, peer
 from fastdg import reference
 from fastdg.data.runtime import INFERENCE_BATCH, Runtime
 from fastdg.train.batches import load_batches
+from fastdg.train.capture import CapturedStep
 from fastdg.train.loop import Loop
 from fastdg.train.method import Context, stages_of, start
 from fastdg.train.settings import Settings
@@ -38,9 +39,8 @@ def _loop(
     device: str,
     settings: Settings | None = None,
 ) -> Loop:
-    working = start(
-        method, model, Context(settings or Settings(optimizer=_adamw), Runtime.choose(model, device, "auto"), data)
-    )
+    runtime = Runtime.choose(model, device, "auto").suited_to(model.featurizer, data)  # as `fit` chooses
+    working = start(method, model, Context(settings or Settings(optimizer=_adamw), runtime, data))
     return Loop(stages_of(working)[stage], working)
 
 
@@ -88,12 +88,13 @@ def step(name: str, rows: int, size: int, phase: int, device: str, tiny: bool) -
 
 
 def bare_steps(steps: int, size: int, device: str, tiny: bool) -> Problem:
-    """On a network so small that the loop's own work is most of a step."""
+    """On a network so small that the loop's own work is most of a step. On a GPU, `fit` captures such a step."""
     steps = 2 if tiny else steps
     model = fastdg.Classifier(nn.Sequential(nn.Linear(32, 32), nn.ReLU()), nn.Linear(32, CLASSES)).to(device)
     index = torch.arange(steps * size)
     data = fastdg.DomainDataset(torch.randn(len(index), 32, device=device), index % CLASSES, index % DOMAINS)
     loop, other = _loop(fastdg.ERM(), 0, model, data, device, Settings(lr=1e-30)), copy.deepcopy(model)
+    assert device == "cpu" or isinstance(loop.take_step, CapturedStep), "the row would not time what `fit` runs"
     optimizer, labels = _adamw(list(other.parameters())), data.labels.to(device)
 
     def ours() -> Tensor:

@@ -14,16 +14,27 @@ def _time(seconds: dict[str, float]) -> str:
     return f"{median} {unit} ({q1} to {q3})"
 
 
-def _forms(baseline: str, by_side: dict[str, Any]) -> dict[str, Any]:
+def forms(baseline: str, by_side: dict[str, Any]) -> dict[str, Any]:
     return {side: figure for side, figure in by_side.items() if side.split("/")[0] == baseline}
 
 
 def speed_ups(row: dict[str, Any]) -> dict[str, float]:
     """Over the faster form of each baseline that ran, from the strongest."""
     seconds = {side: figures["median"] for side, figures in row.get("seconds", {}).items()}
-    forms = (_forms(baseline, seconds) for baseline in row["goals"])
-    sides = sorted((min(some, key=seconds.__getitem__) for some in forms if some), key=seconds.__getitem__)
+    each = (forms(baseline, seconds) for baseline in row["goals"])
+    sides = sorted((min(some, key=seconds.__getitem__) for some in each if some), key=seconds.__getitem__)
     return {side: seconds[side] / seconds["fastdg"] for side in sides}
+
+
+def in_brief(row: dict[str, Any]) -> str:
+    """One line, for whoever watches a run."""
+    parts = [f"{side} {1e3 * figures['median']:.3g} ms" for side, figures in row.get("seconds", {}).items()]
+    parts += [f"{side} {size / 2**20:,.0f} MiB" for side, size in row.get("extra_bytes", {}).items()]
+    ratios = [
+        f"{ratio:.2f}x {side} (goal {row['goals'][side.split('/')[0]] or 'none'})"
+        for side, ratio in speed_ups(row).items()
+    ]
+    return f"[{row['backend']}] {', '.join(parts)}. {', '.join(ratios)}"
 
 
 def _speed_lines(row: dict[str, Any]) -> Iterator[list[str]]:
@@ -84,12 +95,17 @@ def _sweep(rows: list[dict[str, Any]]) -> str:
     return table(["Op", "D", *(f"N = {size:,}" for size in sizes)], lines)
 
 
+def _run(row: dict[str, Any]) -> str:
+    commit = f" at commit {row['commit']}" if row.get("commit") else ""
+    return f"{row['date']}{commit} with " + ", ".join(map(" ".join, row["versions"].items()))
+
+
 def section(path: Path) -> str:
     file = results.load(path)
     measured = [row for row in file["rows"].values() if row["status"] == "measured"]
     if not measured:
         return ""
-    runs = {f"{row['date']} with " + ", ".join(map(" ".join, row["versions"].items())) for row in measured}
+    runs = set(map(_run, measured))
     swept, measured = [row for row in measured if "sweep" in row], [row for row in measured if "sweep" not in row]
     speed = [line for row in measured if "seconds" in row for line in _speed_lines(row)]
     memory = [_memory_line(row) for row in measured if "extra_bytes" in row]
