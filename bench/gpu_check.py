@@ -11,6 +11,7 @@ import importlib.util
 import json
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,7 @@ from bench.results import ROOT
 
 GPU_SOURCES = ("kernels/**/*.py", "csrc/**/*.cu", "csrc/**/*.cuh")
 GPU_TESTS, FAISS_TESTS = "tests/gpu/", "tests/gpu/test_faiss.py"
+ROWS = "not sweep"
 SET_UP = ("build", "machine")  # These steps run nothing on the GPU.
 
 
@@ -36,12 +39,15 @@ class Step:
     seconds: float  # time that a step leaves unused goes to those after it
     arguments: list[str]  # for Python
     needs_gpu: bool = False  # it would pass on the CPU, and so say nothing
+    overlaps: bool = False  # it times nothing and leaves room on the card, so it runs beside such neighbours
 
 
-def plan(scratch: Path) -> list[Step]:
+def plan(scratch: Path, rows: str = ROWS) -> list[Step]:
+    cores = os.cpu_count() or 1
+
     def pytest(*paths: str, workers: int = 0) -> list[str]:
         # Compiling kernels takes most of a test's time, and is work for the host's cores.
-        spread = [f"-n{min(workers, os.cpu_count() or 1)}"] if workers and importlib.util.find_spec("xdist") else []
+        spread = [f"-n{workers}", "--dist=worksteal"] if workers and importlib.util.find_spec("xdist") else []
         options = ["-q", "--tb=short", "-pbench.outcomes", "-pno:cacheprovider", "--continue-on-collection-errors"]
         return ["-m", "pytest", f"-c{ROOT / 'pyproject.toml'}", *options, *spread, *(str(ROOT / p) for p in paths)]
 
@@ -49,20 +55,21 @@ def plan(scratch: Path) -> list[Step]:
     places = [f"--target={scratch / 'site'}", f"--config-settings=build-dir={scratch / 'build'}"]
     large = f"{GPU_TESTS}test_large_offsets.py"
     nccl = f"{GPU_TESTS}test_nccl.py"
-    bench_options = ["--benchmark-quiet", "--device=cuda", "-k=not sweep", f"--results={scratch / 'rows'}"]
+    bench_options = ["-s", "--benchmark-quiet", "--device=cuda", f"-k={rows}", f"--results={scratch / 'rows'}"]
     apart = [f"--ignore={ROOT / path}" for path in (large, nccl)]
+    others = [*pytest("tests", workers=cores), f"--ignore={ROOT / GPU_TESTS}"]
     # A deadline is there to end a hang. Each leaves room for compiling every kernel afresh on a host with few cores.
     return [
         Step("build", 600, [*install, *places, str(ROOT)]),
         Step("machine", 120, ["-m", "bench.machine", str(scratch / "machine.json")]),
-        Step("fastdg check", 420, ["-m", "fastdg", "check"]),
-        Step("train on arrays", 300, ["-m", "bench.train_check", "arrays"], needs_gpu=True),
-        Step("train on images", 300, ["-m", "bench.train_check", "images"], needs_gpu=True),
-        Step("embedding", 600, ["-m", "bench.frozen", "gpu", f"--out={scratch / 'backbones.json'}"], needs_gpu=True),
-        Step("GPU tests", 900, [*pytest(GPU_TESTS, workers=4), *apart]),
-        Step("NCCL", 420, pytest(nccl)),  # alone, so that a collective that hangs costs no other test
+        Step("fastdg check", 420, ["-m", "fastdg", "check"], overlaps=True),
+        Step("train on arrays", 300, ["-m", "bench.train_check", "arrays"], needs_gpu=True, overlaps=True),
+        Step("train on images", 300, ["-m", "bench.train_check", "images"], needs_gpu=True, overlaps=True),
+        Step("GPU tests", 900, [*pytest(GPU_TESTS, workers=min(cores, 4)), *apart], overlaps=True),
+        Step("NCCL", 420, pytest(nccl), overlaps=True),  # apart, so that a collective that hangs costs no other test
+        Step("other tests", 1800, others, needs_gpu=True, overlaps=True),
         Step("large offsets", 420, pytest(large)),  # one at a time: each takes much of the card's memory
-        Step("op and trainer tests", 1800, pytest("tests/ops", "tests/trainer", workers=8), needs_gpu=True),
+        Step("embedding", 600, ["-m", "bench.frozen", "gpu", f"--out={scratch / 'backbones.json'}"], needs_gpu=True),
         Step("benchmarks", 1800, [*pytest("bench/test_ops.py"), *bench_options]),
     ]
 
@@ -73,32 +80,68 @@ def source_hash(root: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
-def run_step(step: Step, seconds: float, scratch: Path) -> tuple[dict[str, Any], outcomes.Outcomes]:
+def current_commit() -> str | None:
+    """It ends in "-dirty" if tracked files have changed. A copy of the tree has none."""
+    if not (ROOT / ".git").exists() or not shutil.which("git"):
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip() or None
+
+
+def _files(step: Step, scratch: Path) -> tuple[Path, Path]:
+    """The log of its tests, and its output."""
+    return scratch / f"{results.slug(step.name)}.jsonl", scratch / f"{results.slug(step.name)}.txt"
+
+
+def _start(step: Step, scratch: Path) -> subprocess.Popen[bytes]:
     # Steps run in the scratch folder, where the package just built comes first. The checkout serves if that failed.
     path = [str(scratch / "site"), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), str(ROOT)]
-    log, output = (scratch / f"{results.slug(step.name)}.{kind}" for kind in ("jsonl", "txt"))
-    env = {"OMP_NUM_THREADS": "2"} | {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    log, output = _files(step, scratch)
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     env |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, path)), "PYTHONUNBUFFERED": "1"}
     env[outcomes.VARIABLE] = str(log)
-    start = time.monotonic()
+    if step.overlaps:  # There is already a process for each core.
+        env |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     with output.open("w") as file:
         command = [sys.executable, *step.arguments]
-        child = subprocess.Popen(command, cwd=scratch, env=env, stdout=file, stderr=file, start_new_session=True)
-        try:
-            status = "failed" if child.wait(seconds) else "passed"
-        except subprocess.TimeoutExpired:
-            status = "timed out"
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)  # with any workers, which would keep the card's memory
-            child.wait()
+        return subprocess.Popen(command, cwd=scratch, env=env, stdout=file, stderr=file, start_new_session=True)
 
+
+def _end(child: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(child.pid, signal.SIGKILL)  # with any workers, which would keep the card's memory
+    child.wait()
+
+
+def run_together(
+    steps: list[Step], deadlines: list[float], scratch: Path
+) -> Iterator[tuple[Step, dict[str, Any], outcomes.Outcomes]]:
+    """Each step's record and tests, as it ends. The deadlines are on `time.monotonic`."""
+    start = time.monotonic()
+    running = {_start(step, scratch): (step, deadline) for step, deadline in zip(steps, deadlines, strict=True)}
+    try:
+        while running:
+            time.sleep(0.02)
+            for child, (step, deadline) in list(running.items()):
+                if child.poll() is None and time.monotonic() < deadline:
+                    continue
+                status = "timed out" if child.returncode is None else "failed" if child.returncode else "passed"
+                _end(child)
+                del running[child]
+                yield step, *_record(step, status, time.monotonic() - start, scratch)
+    finally:
+        for child in running:
+            _end(child)
+
+
+def _record(step: Step, status: str, seconds: float, scratch: Path) -> tuple[dict[str, Any], outcomes.Outcomes]:
+    log, output = _files(step, scratch)
     text, tests = output.read_text(errors="replace"), outcomes.read(log)
-    print(text, end="", flush=True)
+    print(f"\n==== {step.name}: {status}\n{text}", end="", flush=True)
     counts = Counter(outcome for outcome, _ in tests.values())
     if status == "passed" and tests and not counts["passed"]:
         status = "not run"
-    record: dict[str, Any] = {"status": status, "seconds": round(time.monotonic() - start, 1)}
+    record: dict[str, Any] = {"status": status, "seconds": round(seconds, 1)}
     if tests:
         record["counts"] = dict(counts)
         for kind in ("failed", "not run"):
@@ -117,23 +160,44 @@ def faiss_verdict(tests: outcomes.Outcomes) -> dict[str, str]:
     return {"status": "passed"} if own else {"status": "not run", "reason": "its tests were not reached"}
 
 
-def check(steps: list[Step], scratch: Path) -> Iterator[dict[str, Any]]:
+def _in_turns(steps: list[Step]) -> Iterator[list[Step]]:
+    for overlap, neighbours in groupby(steps, lambda step: step.overlaps):
+        some = list(neighbours)
+        yield from [some] if overlap else [[step] for step in some]
+
+
+def _machine(scratch: Path) -> dict[str, Any]:
+    path = scratch / "machine.json"
+    return json.loads(path.read_text()) if path.exists() else {"cuda": False, "hardware": "unknown", "versions": {}}
+
+
+def run_all(
+    steps: list[Step], within: float, scratch: Path
+) -> Iterator[tuple[Step, dict[str, Any], outcomes.Outcomes]]:
+    deadline = time.monotonic()
+    end = deadline + within
+    for turn in _in_turns(steps):
+        chosen = []
+        for step in turn:
+            if step.needs_gpu and not _machine(scratch)["cuda"]:
+                yield step, {"status": "not run", "reason": "no CUDA device was found"}, {}
+            elif time.monotonic() < end:
+                print(f"starting {step.name}", flush=True)
+                chosen.append(step)
+        yield from run_together(chosen, [min(deadline + step.seconds, end) for step in chosen], scratch)
+        deadline += max(step.seconds for step in turn)
+
+
+def check(steps: list[Step], within: float, commit: str | None, scratch: Path) -> Iterator[dict[str, Any]]:
     """The report so far, after each step."""
-    sources, deadline = source_hash(ROOT), time.monotonic()
-    machine: dict[str, Any] = {"cuda": False, "hardware": "unknown", "versions": {}}
+    sources = source_hash(ROOT)
     records: dict[str, Any] = {}
     tests: outcomes.Outcomes = {}
-    for step in steps:
-        print(f"\n==== {step.name}", flush=True)
-        deadline += step.seconds
-        if step.needs_gpu and not machine["cuda"]:
-            records[step.name] = {"status": "not run", "reason": "no CUDA device was found"}
-        else:
-            records[step.name], step_tests = run_step(step, deadline - time.monotonic(), scratch)
-            tests |= step_tests
-        if (scratch / "machine.json").exists():
-            machine = json.loads((scratch / "machine.json").read_text())
-        passed = [test.startswith(GPU_TESTS) for test, (status, _) in tests.items() if status == "passed"]
+    for step, record, step_tests in run_all(steps, within, scratch):
+        records[step.name] = record | {"commit": commit}
+        tests |= step_tests
+        machine = _machine(scratch)
+        passed = [status == "passed" for status, _ in tests.values()]
         passed += [name not in SET_UP for name, record in records.items() if record["status"] == "passed"]
         yield {
             "date": results.today(),
@@ -142,7 +206,7 @@ def check(steps: list[Step], scratch: Path) -> Iterator[dict[str, Any]]:
             "source_sha256": sources if machine["cuda"] and any(passed) else None,
             "faiss_gpu": faiss_verdict(tests),
             "steps": dict(records),
-            "rows": benchmark_rows(tests, scratch),
+            "rows": {id_: row | {"commit": commit} for id_, row in benchmark_rows(tests, scratch).items()},
         }
 
 
@@ -155,16 +219,19 @@ def benchmark_rows(tests: outcomes.Outcomes, scratch: Path) -> dict[str, Any]:
 
 
 def save(report: dict[str, Any], folder: Path, all_steps: list[Step]) -> Path:
-    """Write the report. Steps that it lacks come from this card's earlier file, if that is about the same code."""
+    """Write the report. What it lacks comes from this card's earlier file, if that is about the same code."""
     # A run that reached no GPU must not replace one that did.
     path = folder / f"gpu-check-{results.slug(report['hardware']) if report['source_sha256'] else 'no-gpu'}.json"
     earlier = results.load(path) if path.exists() and report["source_sha256"] else {}
     whole = dict(report)
     if all(earlier.get(key) == report[key] for key in ("source_sha256", "versions")) and earlier:
         whole["steps"] = earlier["steps"] | report["steps"]
-        for key, step in (("rows", "benchmarks"), ("faiss_gpu", "GPU tests")):
-            if step not in report["steps"]:
-                whole[key] = earlier[key]
+        measured = {id_: row for id_, row in earlier["rows"].items() if row["status"] == "measured"}
+        whole["rows"] = earlier["rows"] | {
+            id_: row for id_, row in report["rows"].items() if row["status"] != "not run" or id_ not in measured
+        }
+        if "GPU tests" not in report["steps"]:
+            whole["faiss_gpu"] = earlier["faiss_gpu"]
         whole["note"] = report["note"] or earlier["note"]
     left_out = {"status": "not run", "reason": "it was not chosen, or not reached"}
     whole["steps"] = {step.name: whole["steps"].get(step.name, left_out) for step in all_steps}
@@ -182,7 +249,12 @@ def parse(argv: list[str] | None, steps: list[Step]) -> argparse.Namespace:
         help=f"run only these, and machine: {', '.join(names)}",
     )  # fmt: skip
     parser.add_argument("--deadline-scale", type=float, default=1.0, metavar="X", help="multiply every deadline by X")
+    parser.add_argument("--within", type=float, default=math.inf, metavar="SECONDS", help="a deadline for the whole")
+    parser.add_argument("--rows", default=ROWS, metavar="EXPRESSION", help="the benchmark rows, as pytest's -k")
+    parser.add_argument("--commit", help="the commit to record, where git cannot tell")
     args = parser.parse_args(argv)
+    if not args.within >= 1:
+        parser.error(f"--within must be a second or more, got {args.within}")
     if not 0 < args.deadline_scale < math.inf:
         parser.error(f"--deadline-scale must be a positive number, got {args.deadline_scale}")
     return args
@@ -190,15 +262,15 @@ def parse(argv: list[str] | None, steps: list[Step]) -> argparse.Namespace:
 
 def main(argv: list[str] | None = None) -> int:
     with tempfile.TemporaryDirectory() as scratch:
-        steps = plan(Path(scratch))
-        args = parse(argv, steps)
+        args = parse(argv, plan(Path(scratch)))
+        steps = plan(Path(scratch), args.rows)
         args.out.mkdir(parents=True, exist_ok=True)
         chosen = [
             replace(step, seconds=step.seconds * args.deadline_scale)
             for step in steps
             if results.slug(step.name) in (*args.steps, "machine")
         ]
-        for report in check(chosen, Path(scratch)):
+        for report in check(chosen, args.within, args.commit or current_commit(), Path(scratch)):
             report["note"] = args.note
             if report["source_sha256"]:  # A job that is cut short keeps the steps that it finished.
                 save(report, args.out, steps)
@@ -207,6 +279,8 @@ def main(argv: list[str] | None = None) -> int:
     for step, record in (report["steps"] | {"FAISS GPU": report["faiss_gpu"]}).items():
         counts = ", ".join(f"{count} {kind}" for kind, count in record.get("counts", {}).items())
         print(f"{step:<22}{record['status']:<11}{record.get('reason', counts)}")
+        for test in list(record.get("failed", {}))[:20]:
+            print(f"    {test}")
     print(f"Wrote {path}" if report["source_sha256"] else f"Nothing passed on a GPU, so {path} vouches for no code")
     broken = any(record["status"] in ("failed", "timed out") for record in report["steps"].values())
     return int(broken or not report["source_sha256"])

@@ -30,8 +30,9 @@ class Logger:
         with open(self.log, "a") as file:
             file.write(json.dumps([without_paths(test), status, without_paths(reason)[-500:]]) + "\n")
 
-    def pytest_itemcollected(self, item: Any) -> None:
-        self.write(item.nodeid, "not run", "the step ended first")
+    def pytest_collection_finish(self, session: Any) -> None:
+        for item in session.items:  # without those that `-k` left out
+            self.write(item.nodeid, "not run", "the step ended first")
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         if report.failed:

@@ -4,7 +4,8 @@ Format 1 is an object with `format_version`, `hardware`, and `rows` by id. A row
 `memory_goal`, `date`, `versions` and a `status`: "measured", or "failed" or "not run" with a `reason`. A measured
 row has `backend`, `baselines_not_run`, and for each side `seconds` (quartiles), `extra_bytes` or both. It may have
 `floor` (the work, the machine's rates and the share of time in the extension) or `sweep` (its N and D).
-`bench.gpu_check` adds `date`, `versions`, `steps`, `faiss_gpu` and `source_sha256` at the top.
+`bench.gpu_check` adds `date`, `versions`, `steps`, `faiss_gpu` and `source_sha256` at the top, and `commit` to each
+step and row.
 """
 
 import json

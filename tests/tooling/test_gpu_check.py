@@ -20,6 +20,7 @@ def test_fails(): raise ValueError(f"bad file {__file__}")
 def test_skips(): pytest.skip("needs two GPUs")
 def test_dies(): os.kill(os.getpid(), signal.SIGKILL)
 def test_never_reached(): pass
+def test_unchosen(): pass
 """
 
 
@@ -38,7 +39,7 @@ def logs(*lines):
 
 
 def run(monkeypatch, out, *steps, flags=()):
-    monkeypatch.setattr(gpu_check, "plan", lambda scratch: list(steps))
+    monkeypatch.setattr(gpu_check, "plan", lambda scratch, rows="": list(steps))
     status = gpu_check.main(["--out", str(out), *flags])
     (path,) = out.iterdir()
     return status, path.name, results.load(path)
@@ -81,7 +82,8 @@ def test_it_carries_on_past_a_hang_and_a_failure(monkeypatch, tmp_path):
 def test_each_test_is_accounted_for_when_pytest_dies(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     (tmp_path / "test_it.py").write_text(SUITE)
-    record, _ = gpu_check.run_step(Step("tests", 60, ["-m", "pytest", "-pbench.outcomes", "test_it.py"]), 60, tmp_path)
+    step = Step("tests", 60, ["-m", "pytest", "-pbench.outcomes", "test_it.py", "-k", "not unchosen"])
+    ((_, record, _),) = gpu_check.run_all([step], 60, tmp_path)
     assert record["status"] == "failed"
     assert record["counts"] == {"passed": 1, "failed": 1, "not run": 3}
     assert record["failed"] == {"test_it.py::test_fails": "ValueError: bad file .../test_it.py"}
@@ -109,7 +111,48 @@ def test_faiss_counts_as_tried_only_if_all_its_tests_pass(outcome):
 
 def test_a_benchmark_row_that_was_cut_off_is_listed(monkeypatch, tmp_path):
     _, _, report = run(monkeypatch, tmp_path, logs(["bench/test_ops.py::test_row[op-cuda-8]", "not run", "cut off"]))
-    assert report["rows"] == {"op-cuda-8": {"status": "not run", "reason": "cut off"}}
+    assert report["rows"]["op-cuda-8"].items() >= {"status": "not run", "reason": "cut off"}.items()
+
+
+def test_a_failed_step_still_records_what_passed_and_at_which_commit(monkeypatch, tmp_path):
+    step = logs(["tests/ops/test_a.py::a", "passed", ""], ["tests/ops/test_a.py::b", "failed", "why"])
+    step = python("tests", step.arguments[1] + "; raise SystemExit(1)")
+    status, name, report = run(monkeypatch, tmp_path, machine(True), step, flags=["--commit", "abc1234"])
+    assert (status, name) == (1, "gpu-check-test-card.json") and report["source_sha256"]
+    assert report["steps"]["tests"]["counts"] == {"passed": 1, "failed": 1}
+    assert report["steps"]["tests"]["commit"] == "abc1234"
+
+
+def test_untimed_steps_overlap_and_the_next_waits_for_them(monkeypatch, tmp_path):
+    meets = "import os, time; open({0!r}, 'w')\nwhile not os.path.exists({1!r}): time.sleep(0.01)\nopen({0!r} * 2, 'w')"
+    both = [python(own, meets.format(own, other), overlaps=True) for own, other in ("ab", "ba")]
+    _, _, report = run(monkeypatch, tmp_path, *both, python("timed", "open('aa'), open('bb')"))
+    assert [step["status"] for step in report["steps"].values()] == ["passed"] * 3
+
+
+def test_the_whole_check_can_have_a_deadline(monkeypatch, tmp_path):
+    steps = python("hangs", "import time; time.sleep(600)", seconds=600), python("late", "pass")
+    _, _, report = run(monkeypatch, tmp_path, *steps, flags=["--within", "1"])
+    assert [step["status"] for step in report["steps"].values()] == ["timed out", "not run"]
+
+
+def test_rows_join_those_of_an_earlier_run_and_keep_its_measurements(tmp_path):
+    def saved(**statuses):
+        report = {"hardware": "Card", "source_sha256": "x", "versions": {}, "steps": {}, "faiss_gpu": {}, "note": ""}
+        path = gpu_check.save(report | {"rows": {k: {"status": v} for k, v in statuses.items()}}, tmp_path, [])
+        return {name: row["status"] for name, row in results.load(path)["rows"].items()}
+
+    saved(a="measured", b="measured", c="measured")
+    assert saved(b="not run", c="failed", d="measured") == dict.fromkeys("abd", "measured") | {"c": "failed"}
+
+
+def test_the_plan_runs_every_test_file_once(tmp_path):
+    def runs(step, file):
+        ignored = [word.removeprefix("--ignore=") for word in step.arguments if word.startswith("--ignore=")]
+        return any(map(file.is_relative_to, step.arguments)) and not any(map(file.is_relative_to, ignored))
+
+    steps = [step for step in gpu_check.plan(tmp_path) if "pytest" in step.arguments]
+    assert {sum(runs(step, file) for step in steps) for file in results.ROOT.glob("tests/**/test_*.py")} == {1}
 
 
 def test_chosen_steps_run_alone_and_join_an_earlier_run_of_the_same_code(monkeypatch, tmp_path):
