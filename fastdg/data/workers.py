@@ -13,10 +13,12 @@ from torch.utils.data import DataLoader, Dataset, Sampler, StackDataset, default
 
 from fastdg._shared._errors import InputError
 from fastdg._shared._random import seeded
+from fastdg._shared._threads import Lock
 from fastdg.data.dataset import LazyRows
 
 Inputs = Any  # a tensor [n, ...], a dictionary of them, or whatever a data set's `collate` gives
 MOST_KEPT = 2  # data sets whose workers a lasting crew keeps
+SEEDING = Lock()  # Threads that seeded the global state at once would not put the caller's back.
 
 
 class Job(NamedTuple):
@@ -61,7 +63,7 @@ class Reader(Dataset[Inputs]):
         if arrays is not None:  # A memory map reads only the rows that are asked for.
             return tree_map(lambda array: as_tensor(array[job.rows]), arrays)
         # Whatever a Dataset draws depends on the batch alone: not on the number of workers, nor on a resume.
-        with seeded("load", int(job.rows[0]) if job.seed is None else job.seed):
+        with SEEDING, seeded("load", int(job.rows[0]) if job.seed is None else job.seed):
             read = self.x.augmented if job.seed is not None and hasattr(self.x, "augmented") else self.x.__getitem__
             return (self.collate or _stack)([read(row) for row in job.rows.tolist()])
 

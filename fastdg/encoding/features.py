@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from tqdm.auto import tqdm
 
 from fastdg._shared._digest import digest
 from fastdg._shared._errors import InputError
+from fastdg._shared._threads import held
 from fastdg.data import decoded
 from fastdg.data.dataset import DomainDataset
 from fastdg.data.images import ImageFiles
@@ -96,7 +97,7 @@ def features_of(
         return {new_keys[sample]: computed[sample] for sample in samples}
 
     try:
-        with _bar("embedding", len(new), runtime) as bar:
+        with held(network, runtime.device) if new else nullcontext(), _bar("embedding", len(new), runtime) as bar:
             for samples, rows in _embedded(lacking, network, engine, context, large) if new else ():
                 for file in (files[sample] for sample in samples) if files else ():
                     if decoded.stamp_of(file) != stamps[file]:  # Its features would be kept under its old digest.
@@ -122,7 +123,6 @@ def _embedded(
 ) -> Iterator[tuple[list[int], Rows]]:
     """Some samples at a time, with their features. A GPU computes while the host makes its next batches."""
     runtime, samples, outputs, left = context.runtime, list[int](), list[Tensor](), len(data)
-    network.to(runtime.device)
     for batch in (_text_batches if isinstance(data.collate, Tokenise) else _batches)(data, runtime, large):
         outputs.append(engine(network, batch.inputs, len(batch.samples), context.notes).clone())  # A view keeps more.
         samples, left = samples + batch.samples, left - len(batch.samples)

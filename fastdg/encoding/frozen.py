@@ -13,6 +13,7 @@ from torch import nn
 
 from fastdg._shared._digest import digest
 from fastdg._shared._errors import InputError
+from fastdg._shared._threads import held
 from fastdg.data.dataset import DomainDataset
 from fastdg.data.runtime import is_large
 from fastdg.encoding.encoder import Context, Encoder, with_given
@@ -44,7 +45,8 @@ class FrozenEncoder(Encoder):
 
     @cached_property
     def digest(self) -> str:
-        return backbone_digest(self.network, self.blueprint, self.inputs)
+        with held(self.network):
+            return backbone_digest(self.network, self.blueprint, self.inputs)
 
     @classmethod
     def above(cls, inputs: Encoder, train: DomainDataset, model: Any, notes: list[str]) -> "FrozenEncoder":

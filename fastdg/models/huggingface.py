@@ -4,7 +4,6 @@ import inspect
 import json
 import re
 import tempfile
-import threading
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdg._shared._errors import InputError
+from fastdg._shared._threads import Lock
 from fastdg.models.hub import PREFIX, Files, as_folder, file_of, is_hugging_face, loading, place_of
 from fastdg.models.processors import RGB, About, of_timm, probed, stated
 from fastdg.models.sentences import STORED, Pooling, Recipe, recipe_of
@@ -22,7 +22,7 @@ __all__ = ["Files", "Tokenise", "is_hugging_face", "text_encoder", "tokeniser_fi
 
 NO_LIMIT = 10**6  # A tokeniser that knows of no limit gives a length far above this.
 ORDER = "fastdg_channels.json"  # among an image model's `Files`, unless it takes RGB
-TOKENISING = threading.Lock()  # Each call sets its padding and truncation in the tokeniser, which threads share.
+TOKENISING = Lock()  # Each call sets its padding and truncation in the tokeniser, which threads share.
 
 
 class ImageNetwork(nn.Module):
@@ -54,7 +54,8 @@ class Tokenise:
     """Strings to a batch of tokens, each cut to `limit` and padded to the longest, or to `length` if that is given."""
 
     def __init__(self, files: Files) -> None:
-        with as_folder(files) as folder, loading("the stored tokeniser", "text") as transformers:
+        # `loading` changes the library's settings for a while, and its lazy imports are not safe in threads.
+        with TOKENISING, as_folder(files) as folder, loading("the stored tokeniser", "text") as transformers:
             self.tokeniser = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         self.recipe, limit = Recipe.among(files), self.tokeniser.model_max_length
         self.limit: int | None = limit if limit < NO_LIMIT else None
@@ -144,7 +145,9 @@ def build_encoder(name: str, files: Files, text: bool, pretrained: bool) -> nn.M
         kind = transformers.AutoModelForTextEncoding if has_encoder else transformers.AutoModel
         options = {"trust_remote_code": False, "dtype": torch.float32}
         if pretrained:
-            model, report = kind.from_pretrained(place_of(name), config=config, output_loading_info=True, **options)
+            # On a GPU, newer releases would otherwise fetch kernels from the hub and run them, at a change of mode.
+            options |= {"use_kernels": False, "output_loading_info": True}
+            model, report = kind.from_pretrained(place_of(name), config=config, **options)
         else:
             model, report = kind.from_config(config, **options), {"missing_keys": []}
         pooling = Pooling(Recipe.among(files))

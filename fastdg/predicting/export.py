@@ -1,6 +1,5 @@
 """Tracing a saved model, and holding the written file to the model's own answers."""
 
-import copy
 import logging
 import warnings
 from collections.abc import Callable, Iterator
@@ -72,11 +71,10 @@ def export(
 ) -> Checked:
     """`model` takes what `encoder` prepares. Unless the file gives its answers, raise and leave `out` as it was.
 
-    `source` has real rows of a table, if it can still be read.
+    Both are changed, so pass copies. `source` has real rows of a table, if it can still be read.
     """
     format_name = _format_for(out, asked)
     file_format, metadata = FORMATS[format_name], encoder.for_export()
-    model, encoder = copy.deepcopy((model, encoder))
     _keep_what_predicts(model.cpu())
     with torch.no_grad():
         graph = (

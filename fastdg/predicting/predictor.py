@@ -5,7 +5,7 @@ import os
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdg._shared._errors import InputError
+from fastdg._shared._threads import held
 from fastdg.data.dataset import unlabelled
 from fastdg.data.runtime import Runtime
 from fastdg.encoding.encoder import Context, Encoder
@@ -74,7 +75,7 @@ class Predictor:
     ) -> "pd.DataFrame":
         """A row for each input, with the columns of `fastdg predict`. A DataFrame's index is kept.
 
-        Several threads may call it at once, with the same `device`.
+        Several threads may call it at once. The model is on one device at a time, so calls for two take turns.
 
         Args:
             inputs: a path, a DataFrame, an array, or a list of strings, paths or Pillow images.
@@ -89,8 +90,9 @@ class Predictor:
         import pandas as pd
 
         inputs = as_pandas(inputs)
-        limits = None if coverage is None else limits_for(self.module, coverage)
-        runtime = Runtime.alone(self.module, device, "float32", workers)
+        with held(self.module):
+            limits = None if coverage is None else limits_for(self.module, coverage)
+            runtime = Runtime.alone(self.module, device, "float32", workers)
         with _later(Request(**reading, augment=False), runtime) as context, closing(runtime.loader):
             later = self.encoder.read(inputs, context)
             if keep_columns and later.table is None:
@@ -99,10 +101,13 @@ class Predictor:
             samples = self.encoder.prepare(unlabelled(later.x), context) if len(later.names) else None
             if not samples:
                 raise InputError("found nothing to predict for in the inputs")
-            batches = infer(self.module.to(runtime.device), self.encoder.embed(samples, context), runtime)
-            if limits is not None:
-                batches = iter([outputs := torch.cat([*batches]).cpu().double().reshape(len(samples), -1)])
-            values = np.concatenate([self._answers(some, probabilities) for some in batches])
+            embedded = self.encoder.embed(samples, context)
+            with held(self.module, runtime.device):
+                # Left in training mode, it would be put back into it while another thread was still using it.
+                batches = infer(self.module.eval(), embedded, runtime)
+                if limits is not None:
+                    batches = iter([outputs := torch.cat([*batches]).cpu().double().reshape(len(samples), -1)])
+                values = np.concatenate([self._answers(some, probabilities) for some in batches])
         rows, objective, classes = samples.positions.tolist(), self.blueprint.objective, self.blueprint.classes
         if (failed := np.isnan(values).any(1)).any():
             raise InputError(f"the model gives NaN for {later.names[rows[failed.argmax()]]}")
@@ -114,7 +119,7 @@ class Predictor:
         else:
             headers = ["name", *(name if isinstance(name, str) else f"output {name}" for name in classes)]
         if limits is not None:
-            chosen = self.module.decide(outputs) if objective == "classification" else None
+            chosen = torch.from_numpy(values[:, 0]).long() if objective == "classification" else None
             more = covering(outputs, chosen, limits, objective, list(map(str, classes)))
             headers, columns = [*headers, *more], [*columns, *more.values()]
         for column in kept:
@@ -149,7 +154,11 @@ class Predictor:
         if data is not None:
             encoder.read(data, Context(later=True))  # Unlike the training file, it must be readable.
         source, out = (results or {}).get("config", {}).get("data") if data is None else data, Path(path).expanduser()
-        return export(self.whole(), blueprint, self.blueprint.objective, encoder, out, format, source)
+        with ExitStack() as stack:
+            for module in (self.module, *self.encoder.networks()):
+                stack.enter_context(held(module))
+            model, encoder = copy.deepcopy((self.whole(), encoder))
+        return export(model, blueprint, self.blueprint.objective, encoder, out, format, source)
 
     def whole(self) -> Classifier:
         """The module, with any frozen backbone in front of it."""
