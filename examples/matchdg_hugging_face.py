@@ -31,10 +31,17 @@ class Rematch(TrainerCallback):
         table[:] = fastdg.match_nearest(F.normalize(encoder(x.to(args.device))), labels, domains).cpu()
 
 
+class Network(fastdg.Classifier):
+    """On several GPUs the trainer wraps the model, and only its forward pass is shared among them."""
+
+    def forward(self, x: Tensor) -> Any:
+        return (features := self.featurizer(x)), self.head(features)
+
+
 class Matched(Trainer):
     def compute_loss(self, model: Any, inputs: Any, *others: Any, **more: Any) -> Tensor:
-        features, mask = model.featurizer(inputs["rows"]), inputs["mask"]
-        loss = F.cross_entropy(model.head(features[mask]), inputs["y"][:, None].expand_as(mask)[mask])
+        (features, logits), mask = model(inputs["rows"]), inputs["mask"]
+        loss = F.cross_entropy(logits[mask], inputs["y"][:, None].expand_as(mask)[mask])
         return loss + 0.05 * self.state.global_step / self.state.max_steps * fastdg.match_distance(features, mask=mask)
 
 
@@ -58,6 +65,6 @@ def train(kind: type[Trainer], model: nn.Module, epochs: int, *callbacks: Traine
 
 
 train(Contrastive, encoder, 3, Rematch())
-train(Matched, model := fastdg.Classifier(featurizer, head), 8)
-accuracy = (model.cpu()(views[3]).argmax(1) == digits).float().mean()
+train(Matched, model := Network(featurizer, head), 8)
+accuracy = (model.cpu()(views[3])[1].argmax(1) == digits).float().mean()
 print(f"accuracy on the unseen view: {accuracy:.1%}")

@@ -10,10 +10,18 @@ import pandas as pd
 import pytest
 import torch
 from commands import RELEASED, run
+from standins import pretend_cuda
 
 import fastdg
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture(autouse=True)
+def without_the_interpreter(monkeypatch):
+    """The examples take hundreds of steps, which is too many for Triton's interpreter."""
+    if pretend_cuda.installed():
+        monkeypatch.setenv("FASTDG_BACKEND", "torch")
 
 
 @pytest.mark.filterwarnings("ignore")  # Lightning's advice on loader workers and the like.
@@ -37,6 +45,7 @@ def test_another_trainer_runs_all_of_matchdg(name, needs, tmp_path, monkeypatch)
 
 
 def test_the_server_answers_on_loopback_and_refuses_what_is_no_row(tmp_path, monkeypatch):
+    pytest.importorskip("flask")
     serving = pytest.importorskip("werkzeug.serving")
     run(f"train --data {RELEASED / 'table.csv'} --ignore-columns cost --learner linear --out {tmp_path}")
     monkeypatch.setattr("sys.argv", ["serve.py", str(tmp_path)])

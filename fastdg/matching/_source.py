@@ -15,6 +15,12 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
+def ids_for(rows: Tensor, name: str, ids: Tensor) -> Tensor:
+    """One int64 for each of `rows`, on their device. A matching waits for the device anyway, so a copy costs little."""
+    ids = readable(name, _checks.tensor(name, ids, _checks.INTEGERS, "an integer"))
+    return _checks.ids(name, ids.to(rows.device), rows)
+
+
 class Source:
     """The arguments of a matching. `labels`, `domains` and indices are those of all ranks, on `device`."""
 
@@ -27,8 +33,8 @@ class Source:
         device: torch.device | str | None,
     ) -> None:
         features = readable("features", _checks.floats("features", features, "ND"))
-        labels = readable("labels", _checks.ids("labels", labels, features))
-        domains = readable("domains", _checks.ids("domains", domains, features))
+        labels = ids_for(features, "labels", labels)
+        domains = ids_for(features, "domains", domains)
         _ranks.sizes_of(group, features)
         group = None if group is None else _ranks.process_group(group)
         self.features, self.group, self.rank, self.world = features, group, 0, 1

@@ -7,6 +7,7 @@ from fastdg._shared import _checks
 from fastdg._shared._tensors import outside_transforms, readable
 from fastdg.matching._bundles import bundled, seed_from
 from fastdg.matching._groups import Groups, expand
+from fastdg.matching._source import ids_for
 
 
 @outside_transforms
@@ -23,7 +24,7 @@ def match_random(
             [-1,  3]])
     """
     labels = readable("labels", _checks.ids("labels", labels))
-    domains = readable("domains", _checks.ids("domains", domains, labels))
+    domains = ids_for(labels, "domains", domains)
     groups = Groups.of(*bundled(labels, domains, width, None if width is None else seed_from(generator)))
     _, heights, starts, counts, first_rows, columns = groups.segments.unbind(1)
 
@@ -54,7 +55,7 @@ def match_objects(
             [ 0,  2]])
     """
     objects = readable("objects", _checks.ids("objects", objects))
-    domains, known = readable("domains", _checks.ids("domains", domains, objects)), (objects >= 0).nonzero()[:, 0]
+    domains, known = ids_for(objects, "domains", domains), (objects >= 0).nonzero()[:, 0]
     objects, domains = bundled(objects, domains, width, None if width is None else seed_from(generator))
     names, column = domains.unique(return_inverse=True)
     ids, row = objects[known].unique(return_inverse=True)

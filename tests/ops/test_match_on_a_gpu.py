@@ -1,6 +1,7 @@
 """What the matchings ask of a GPU: their waits, FAISS's memory, and the choice of back end."""
 
 from functools import cache
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -22,6 +23,29 @@ def test_balanced_matching_waits_once_a_domain_whatever_the_classes(classes, cou
     assert len(counts.waits) <= 5 + 5, counts.waits
     monkeypatch.setattr(balanced, "strip_rows", lambda columns, device: 7)  # a class at a time
     assert table.is_cuda and torch.equal(table.cpu(), fastdg.match_balanced(*inputs))
+
+
+MATCHINGS = {
+    "nearest": lambda x, labels, domains: fastdg.match_nearest(x, labels, domains, backend="torch"),
+    "balanced": lambda x, labels, domains: fastdg.match_balanced(x, labels, domains, backend="torch"),
+    "random": lambda x, labels, domains: fastdg.match_random(labels, domains, generator=torch.Generator()),
+    "objects": lambda x, labels, domains: fastdg.match_objects(labels, domains),
+}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+@pytest.mark.parametrize("name", MATCHINGS)
+def test_ids_may_be_on_any_device(name, device):
+    inputs = randn(60, 4), randint(3, 60, seed=1), randint(3, 60, seed=2)
+    expected = MATCHINGS[name](*inputs)
+    expected_rows = fastdg.take_rows(expected, *inputs[:2])
+    for places in product(("cpu", device), repeat=3):
+        x, labels, domains = (one.to(place) for one, place in zip(inputs, places, strict=True))
+        table = MATCHINGS[name](x, labels, domains)
+        assert table.device == (x if name in ("nearest", "balanced") else labels).device
+        assert torch.equal(table.cpu(), expected)
+        rows = fastdg.take_rows(table.to(domains.device), x, labels)
+        assert all(a.device == x.device and torch.equal(a.cpu(), b) for a, b in zip(rows, expected_rows, strict=True))
 
 
 @pytest.fixture
