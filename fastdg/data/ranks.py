@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,6 +45,24 @@ class _Closer:
 atexit.register(_Closer.close)
 
 
+def _start_group(device: torch.device) -> None:
+    """NCCL refuses two ranks on one GPU, and gloo does not. A scheduler may call each rank's own GPU `cuda:0`, so
+    the ranks compare the cards themselves."""
+    if device.type != "cuda":
+        dist.init_process_group("gloo")
+        return
+    store, rank, world = next(dist.rendezvous("env://"))
+    cards = dist.PrefixStore("fastdg/cards", store)
+    cards.set(str(rank), str(torch.cuda.get_device_properties(device).uuid))
+    count = len({cards.get(str(other)) for other in range(world)})
+    if count < world and rank == 0:
+        logging.getLogger("fastdg").warning(
+            "fastdg: %d processes share %d GPU(s), which is slow; start one process for each GPU", world, count
+        )
+    backend = "nccl" if count == world else "gloo"
+    dist.init_process_group(backend, store=dist.PrefixStore("default_pg", store), rank=rank, world_size=world)
+
+
 @dataclass(frozen=True)
 class Ranks:
     group: dist.ProcessGroup | None = None
@@ -63,7 +82,7 @@ class Ranks:
         if device.type == "cuda":
             torch.cuda.set_device(device)  # Collectives on objects go through the current device.
         if not dist.is_initialized():
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            _start_group(device)
             _Closer.ours = True
         return Ranks.of(dist.group.WORLD)
 

@@ -129,7 +129,7 @@ def is_large(network: nn.Module) -> bool:
 
 
 def _own_gpu() -> str | None:
-    """This rank's GPU, if there are ranks. Where a scheduler shows each rank one GPU, that is the one."""
+    """This rank's GPU, if there are ranks. They take the GPUs that they see in turn, and share them if too few."""
     if not launched() or "LOCAL_RANK" not in os.environ:
         return None
-    return "cuda:0" if torch.cuda.device_count() == 1 else f"cuda:{os.environ['LOCAL_RANK']}"
+    return f"cuda:{int(os.environ['LOCAL_RANK']) % max(1, torch.cuda.device_count())}"

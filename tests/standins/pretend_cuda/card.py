@@ -25,6 +25,10 @@ def resolve(device):
     return DEVICES[index]
 
 
+def properties_of(device=None):
+    return SimpleNamespace(**vars(properties), uuid=f"pretend-{resolve('cuda' if device is None else device).index}")
+
+
 def use():
     """A process that was forked after CUDA started cannot use it."""
     state.first_user = state.first_user or os.getpid()
@@ -116,7 +120,7 @@ def install():
         device=on_device,
         get_device_name=lambda device=None: properties.name,
         get_device_capability=lambda device=None: (properties.major, properties.minor),
-        get_device_properties=lambda device=None: properties,
+        get_device_properties=properties_of,
         is_bf16_supported=lambda including_emulation=True: including_emulation or properties.major >= 8,
         mem_get_info=lambda device=None: (properties.total_memory, properties.total_memory),
         memory_allocated=lambda device=None: 0,
