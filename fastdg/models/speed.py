@@ -42,12 +42,17 @@ def takes_channels_last(model: nn.Module, probe: Callable[[], object]) -> bool:
     return True
 
 
+def _called(module: nn.Module, *inputs: Any) -> Any:
+    """PyTorch 2.11 starts no graph in its own code, and so would compile nothing of a bare `nn.Sequential`."""
+    return module._call_impl(*inputs)
+
+
 class Compiled:
     """A module's training passes under `torch.compile`, compiled once for all batch sizes above 1."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.parts = module, list(module.modules())
-        self.fast, self.hooks = torch.compile(module._call_impl), self._count_hooks()
+        self.fast, self.hooks = torch.compile(_called), self._count_hooks()
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -65,7 +70,7 @@ class Compiled:
         for x in tree_leaves(inputs):
             if isinstance(x, Tensor) and x.dim():
                 torch._dynamo.maybe_mark_dynamic(x, 0)
-        return self.fast(*inputs)
+        return self.fast(self.module, *inputs)
 
     def _count_hooks(self) -> int:
         return sum(len(part._forward_hooks) + len(part._forward_pre_hooks) for part in self.parts)
