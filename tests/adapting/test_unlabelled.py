@@ -26,7 +26,7 @@ def test_the_new_domains_features_come_to_trainings(name):
     def distance(given):
         model, data, new = problem()
         fastdg.fit(model, data, fastdg.method(name, penalty=1.0), 25, unlabelled=new if given else None, lr=0.01, val=0)
-        ours, theirs = (nn.functional.layer_norm(model.featurizer(x), [4]) for x in (data.x, new))
+        ours, theirs = (nn.functional.layer_norm(model.cpu().featurizer(x), [4]) for x in (data.x, new))
         return (theirs.mean(0) - ours.mean(0)).norm() / ours.std(0).norm()
 
     assert distance(True) < 0.6 * distance(False)

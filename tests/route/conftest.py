@@ -1,9 +1,16 @@
 import shutil
 
 import pytest
+import torch
 from commands import RELEASED
 
 INPUTS = ("bert", "photos", "net.py", "clock.npz", "table.csv", "german.csv", "texts.csv", "molecules.csv")
+
+
+@pytest.fixture(autouse=True)
+def without_tf32(monkeypatch):
+    """These tests compare a GPU's answers with a CPU's to five digits, and its convolutions would keep three."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 @pytest.fixture(autouse=True)

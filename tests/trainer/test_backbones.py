@@ -91,7 +91,8 @@ def test_a_vision_run_is_whole_without_its_source(flags, capsys):
     assert model.train().training and loaded.training != bool(flags)
 
 
-def test_features_are_the_models_own_with_its_own_normalisation():
+def test_features_are_the_models_own_with_its_own_normalisation(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # A GPU's convolutions would keep three digits.
     model = save_vit()
     pixels = np.random.default_rng(0).integers(256, size=(4, 3, 24, 24), dtype=np.uint8)
     columns = {"y": list("abab"), "domain": list("ppqq"), "object": [0, -1, 0, 1]}

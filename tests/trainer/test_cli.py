@@ -39,7 +39,8 @@ def test_the_saved_model_gives_the_reported_accuracy():
     assert results["config"]["max_grad_norm"] == 5
     predictor = Predictor.load("run")
     assert (predictor.blueprint.backbone, predictor.blueprint.classes) == ("adapter", ["cat", "dog", "elk"])
-    assert evaluate(predictor.module, read_data("d.npz", test_domains=["sketch"]).test) == results["splits"]["test"]
+    model, test = predictor.module.to(results["config"]["device"]), read_data("d.npz", test_domains=["sketch"]).test
+    assert evaluate(model, test) == results["splits"]["test"]
 
 
 def test_test_domains_steer_nothing(arrays):

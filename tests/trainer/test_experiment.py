@@ -137,7 +137,7 @@ def test_a_finished_run_goes_on_under_its_own_settings(capsys):
     assert run("train --resume --out run") == 0 and same_weights("run", "whole")
 
 
-def test_a_released_comparison_opens_and_continues(capsys):
+def test_a_released_comparison_opens_and_continues(capsys, device):
     shutil.copytree(FIXTURES / "compare-v1", ".", dirs_exist_ok=True)
     first, second, command = Path("c/coral/c/seed-0"), Path("c/coral/c/seed-1"), "compare --test-domains c --out c"
     finished, begun = results(first), json.loads((second / "metrics.jsonl").read_text())
@@ -145,7 +145,7 @@ def test_a_released_comparison_opens_and_continues(capsys):
     assert run(f"{command} --methods coral erm --seeds 2") == 0
     records = [json.loads(line) for line in (second / "metrics.jsonl").read_text().splitlines()]
     assert results(first) == finished and len(records) == 3 and records[0] == begun
-    assert results(second)["config"].items() >= (finished["config"] | {"seed": 1, "device": "cpu"}).items()
+    assert results(second)["config"].items() >= (finished["config"] | {"seed": 1, "device": str(device)}).items()
     assert results("c/erm/c/seed-0")["config"].items() >= {"lr": 0.02, "epochs": 3, "backbone": "net.py"}.items()
     assert run(f"train --resume --out {first} --epochs 4") == 0 and results(first)["config"]["penalty"] == 0.5
 

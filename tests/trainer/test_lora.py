@@ -49,12 +49,12 @@ def test_every_method_changes_only_the_linear_layers_and_by_a_low_rank(method):
 
 
 @pytest.mark.parametrize("library", VITS)
-def test_merging_keeps_the_outputs(library):
+def test_merging_keeps_the_outputs(library, device):
     with job_for("erm", library) as job:
         for weight in (weight for weight in job.run.model.parameters() if weight.requires_grad):
             torch.nn.init.normal_(weight)
         job.run.model.featurizer.backbone.heads = torch.nn.Identity()  # torchvision's starts at zero.
-        unmerged = job.run.model.eval()(x := 255 * torch.rand(4, 3, 8, 8))
+        unmerged = job.run.model.eval()(x := 255 * torch.rand(4, 3, 8, 8).to(device))
         job.run.merge()
     torch.testing.assert_close(job.run.model(x), unmerged, atol=1e-3, rtol=1e-3)
     assert not any("lora" in name for name in job.run.model.state_dict())

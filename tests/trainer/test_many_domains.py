@@ -38,7 +38,7 @@ def scattered(count, classes, domains):
 
 
 @pytest.mark.parametrize("name", FOR_VECTORS)
-def test_no_method_makes_a_tensor_of_samples_by_domains(name):
+def test_no_method_makes_a_tensor_of_samples_by_domains(name, device):
     data, steps = fastdg.DomainDataset(*scattered(12_000, 10, 4000)), []
     method = fastdg.method(name, **{"contrastive_epochs": 0} if name == "matchdg" else {})
 
@@ -47,7 +47,8 @@ def test_no_method_makes_a_tensor_of_samples_by_domains(name):
         if step:
             raise KeyboardInterrupt
 
-    with at_most(250_000), around_steps(two_steps), pytest.raises(KeyboardInterrupt):
+    most = 400_000 if name == "matchdg" and device.type == "cuda" else 250_000  # Its search pads rows to 32 columns.
+    with at_most(most), around_steps(two_steps), pytest.raises(KeyboardInterrupt):
         fastdg.fit(fastdg.Classifier(nn.Linear(4, 4), nn.Linear(4, 10)), data, method, 1, val=0)
     assert len(steps) == 2
 

@@ -131,6 +131,8 @@ def test_a_budget_of_minutes_ends_with_a_winner(experiment):
     "where", [{"jobs": 2}, {"slurm": {"cluster": "debug"}, "jobs": 1}], ids=["processes", "submitit"]
 )
 def test_every_executor_gives_the_same_trials(experiment, where):
+    if "slurm" in where:
+        pytest.importorskip("submitit")
     options = {"methods": ["erm", "mixup"], "trials": 4, "selection": "in-domain"}
     assert outcomes(fastdg.search(experiment, "there", **options, **where)) == outcomes(
         fastdg.search(experiment, "here", **options)
