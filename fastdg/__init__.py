@@ -12,17 +12,14 @@ if TYPE_CHECKING:
     from fastdg.data import DomainDataset
     from fastdg.estimators import DomainClassifier, DomainRegressor
     from fastdg.experiment import Experiment, read_data
-    from fastdg.losses import (
-        coral,
-        grad_reverse,
-        infonce,
-        irm_penalty,
-        match_distance,
-        match_infonce,
-        mmd,
-        supcon,
-        vrex_penalty,
-    )
+    from fastdg.losses.coral import coral
+    from fastdg.losses.grad_reverse import grad_reverse
+    from fastdg.losses.infonce import infonce
+    from fastdg.losses.match_distance import match_distance
+    from fastdg.losses.match_infonce import match_infonce
+    from fastdg.losses.mmd import mmd
+    from fastdg.losses.risks import irm_penalty, vrex_penalty
+    from fastdg.losses.supcon import supcon
     from fastdg.matching import (
         MatchedRows,
         match_balanced,
@@ -108,17 +105,14 @@ _LAZY = {
     "_shared._pieces": ("micro_batched",),
     "_shared._settings": ("setting",),
     "augmenting": ("Augment",),
-    "losses": (
-        "coral",
-        "grad_reverse",
-        "infonce",
-        "irm_penalty",
-        "match_distance",
-        "match_infonce",
-        "mmd",
-        "supcon",
-        "vrex_penalty",
-    ),
+    "losses.coral": ("coral",),
+    "losses.grad_reverse": ("grad_reverse",),
+    "losses.infonce": ("infonce",),
+    "losses.match_distance": ("match_distance",),
+    "losses.match_infonce": ("match_infonce",),
+    "losses.mmd": ("mmd",),
+    "losses.risks": ("irm_penalty", "vrex_penalty"),
+    "losses.supcon": ("supcon",),
     "matching": (
         "MatchedRows",
         "match_balanced",

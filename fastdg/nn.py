@@ -9,7 +9,7 @@ from torch.utils.data import get_worker_info
 
 from fastdg._shared import _checks, _ranks
 from fastdg._shared._numeric import sent
-from fastdg.losses import alignment, contrastive, discrepancy, supervised
+from fastdg.losses import _contrast, coral, infonce, match_infonce, mmd, supcon
 from fastdg.mixing import batch, lisa_partners, weights
 
 
@@ -23,7 +23,7 @@ class _Contrastive(nn.Module):
         backend: str = "auto",
     ) -> None:
         super().__init__()
-        self.tau = contrastive.check_options("infonce", tau, reduction, backend)
+        self.tau = _contrast.check_options("infonce", tau, reduction, backend)
         self.reduction, self.group, self.backend = reduction, group, backend
 
     def _options(self) -> dict[str, Any]:
@@ -37,14 +37,14 @@ class MatchInfoNCELoss(_Contrastive):
     """`match_infonce` with its options fixed."""
 
     def forward(self, features: Tensor, labels: Tensor, mask: Tensor | None = None) -> Tensor:
-        return contrastive.match_infonce(features, labels, mask=mask, **self._options())
+        return match_infonce.match_infonce(features, labels, mask=mask, **self._options())
 
 
 class InfoNCELoss(_Contrastive):
     """`infonce` with its options fixed."""
 
     def forward(self, features: Tensor, labels: Tensor, domains: Tensor | None = None) -> Tensor:
-        return contrastive.infonce(features, labels, domains=domains, **self._options())
+        return infonce.infonce(features, labels, domains=domains, **self._options())
 
 
 class SupConLoss(_Contrastive):
@@ -61,7 +61,7 @@ class SupConLoss(_Contrastive):
         super().__init__(tau, reduction=reduction, group=group, backend=backend)
 
     def forward(self, features: Tensor, labels: Tensor) -> Tensor:
-        return supervised.supcon(features, labels, **self._options())
+        return supcon.supcon(features, labels, **self._options())
 
 
 class MMDLoss(nn.Module):
@@ -76,11 +76,11 @@ class MMDLoss(nn.Module):
         backend: str = "auto",
     ) -> None:
         super().__init__()
-        self.gammas = discrepancy.check_options(gammas, num_domains, backend)
+        self.gammas = mmd.check_options(gammas, num_domains, backend)
         self.num_domains, self.group, self.backend = num_domains, group, backend
 
     def forward(self, features: Tensor, domains: Tensor) -> Tensor:
-        return discrepancy.mmd(
+        return mmd.mmd(
             features, domains, gammas=self.gammas, num_domains=self.num_domains, group=self.group, backend=self.backend
         )
 
@@ -100,11 +100,11 @@ class CORALLoss(nn.Module):
         backend: str = "auto",
     ) -> None:
         super().__init__()
-        alignment.check_options(num_domains, convention, backend)
+        coral.check_options(num_domains, convention, backend)
         self.num_domains, self.convention, self.group, self.backend = num_domains, convention, group, backend
 
     def forward(self, features: Tensor, domains: Tensor) -> Tensor:
-        return alignment.coral(
+        return coral.coral(
             features, domains, num_domains=self.num_domains, convention=self.convention, group=self.group,
             backend=self.backend,
         )  # fmt: skip

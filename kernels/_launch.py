@@ -78,9 +78,13 @@ def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
     return product_dtype(dtype) if dtype == torch.bfloat16 else torch.float32
 
 
+def takes_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
 def precision(dtype: torch.dtype) -> str:
     """`input_precision` for `tl.dot`. Three TF32 products give float32's accuracy on tensor cores."""
-    return "tf32x3" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32" else "tf32"
+    return "tf32x3" if dtype == torch.float32 and not takes_tf32() else "tf32"
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -91,12 +95,11 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return torch.mm(a.float(), b.float())
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *args: Any, **options: Any) -> None:
-    """Run `kernel` on the device of its first argument and that device's current stream."""
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *args: Any, **options: Any) -> Any:
+    """Run `kernel` on the device of its first argument and that device's current stream. Returns it as compiled."""
     if 0 in grid:
-        return
+        return None
     if first.is_cuda and first.device.index != torch.cuda.current_device():
         with torch.cuda.device(first.device):
-            kernel[grid](first, *args, **options)
-    else:
-        kernel[grid](first, *args, **options)
+            return kernel[grid](first, *args, **options)
+    return kernel[grid](first, *args, **options)

@@ -1,5 +1,7 @@
 """The smallest kernel, to learn whether Triton can compile and launch on a device at all."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -13,6 +15,6 @@ def probe_kernel(out):
     tl.store(out, 1.0)
 
 
-def launch_one(device: torch.device) -> None:
+def launch_one(device: torch.device) -> Any:
     """Raises what Triton raises. The result is not read, so this does not wait for the device."""
-    _launch.launch(probe_kernel, (1,), torch.empty(1, dtype=torch.float32, device=device))
+    return _launch.launch(probe_kernel, (1,), torch.empty(1, dtype=torch.float32, device=device))

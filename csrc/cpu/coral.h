@@ -1,4 +1,4 @@
-// CORAL and its gradient, in the two forms that fastdg/losses/alignment.py describes.
+// CORAL and its gradient, in the two forms that fastdg/losses/coral.py describes.
 #pragma once
 
 #include "cpu/tiles.h"

@@ -1,4 +1,4 @@
-// MMD and its gradient, in one sweep over the tiles of squared distances. fastdg/losses/discrepancy.py has the algebra.
+// MMD and its gradient, in one sweep over the tiles of squared distances. fastdg/losses/mmd.py has the algebra.
 #pragma once
 
 #include "cpu/tiles.h"

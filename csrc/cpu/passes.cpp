@@ -34,8 +34,8 @@ FASTDG_PRAGMA(GCC target(FASTDG_TARGET))
 
 #include "cpu/augment.h"
 #include "cpu/coral.h"
-#include "cpu/distance.h"
-#include "cpu/infonce.h"
+#include "cpu/match_distance.h"
+#include "cpu/contrast.h"
 #include "cpu/mix.h"
 #include "cpu/mmd.h"
 #include "cpu/nearest.h"

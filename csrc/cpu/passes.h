@@ -10,7 +10,7 @@
 
 namespace fastdg {
 
-// fastdg/losses/contrastive.py gives the meaning of these.
+// fastdg/losses/_contrast.py gives the meaning of these.
 struct InfoNCEArgs {
   Rows x;                  // One row for each entry.
   const int64_t* labels;   // One for each `width` entries.
@@ -30,7 +30,7 @@ struct InfoNCEArgs {
   float* tau_slope;  // The own entries' part of the derivative in `tau`, or null.
 };
 
-// fastdg/losses/discrepancy.py gives the meaning of these.
+// fastdg/losses/mmd.py gives the meaning of these.
 struct MMDArgs {
   Rows x;
   const int64_t* ids;
@@ -42,7 +42,7 @@ struct MMDArgs {
   int threads;
 };
 
-// fastdg/losses/alignment.py gives the meaning of these.
+// fastdg/losses/coral.py gives the meaning of these.
 struct CoralArgs {
   Rows x;
   const int64_t* ids;
@@ -59,7 +59,7 @@ struct CoralArgs {
 };
 
 struct DistanceArgs {
-  enum Metric { kSquared, kL1, kCosine };  // As METRICS in fastdg/losses/distance.py.
+  enum Metric { kSquared, kL1, kCosine };  // As METRICS in fastdg/losses/match_distance.py.
   Rows x;                                  // One row for each entry.
   const bool* mask;                        // Or null.
   int64_t entries;                         // In a row of matches.

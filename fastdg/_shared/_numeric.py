@@ -4,8 +4,12 @@ import torch
 from torch import Tensor
 
 
+def accumulating(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that losses accumulate in."""
+    return dtype if dtype == torch.float64 else torch.float32
+
+
 def widened(x: Tensor) -> Tensor:
-    """`x` in the dtype that losses accumulate in."""
     return x if x.dtype == torch.float64 else x.float()
 
 

@@ -1,6 +1,7 @@
 """Registering a function that reads raw memory as a PyTorch op, so that compilers and `torch.func` can see it."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, NoReturn
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.utils._pytree import tree_map
 
+from fastdg._shared._backends import this_thread
 from fastdg._shared._tensors import is_transformed
 
 
@@ -22,9 +24,20 @@ def register(
     fake: Callable[..., Any],
     setup_context: Callable[..., None],
     backward: Callable[..., Any],
+    schema: str | None = None,
 ) -> Callable[..., Any]:
     """Register `compute` as `fastdg::<name>`. Returns the way to call it on arguments for which `is_traced` holds."""
-    op = torch.library.custom_op(f"fastdg::{name}", compute, mutates_args=())
+
+    @wraps(compute)
+    def dispatched(*inputs: Any, **options: Any) -> Any:
+        """Nothing else tells a running op that a compiled graph has called it."""
+        before, this_thread.dispatched = this_thread.dispatched, True
+        try:
+            return compute(*inputs, **options)
+        finally:
+            this_thread.dispatched = before
+
+    op = torch.library.custom_op(f"fastdg::{name}", dispatched, mutates_args=(), schema=schema)
     op.register_fake(fake)
     op.register_autograd(backward, setup_context=setup_context)
 

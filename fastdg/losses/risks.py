@@ -6,8 +6,8 @@ from torch import Tensor
 from fastdg._shared import _checks, _ranks
 from fastdg._shared._numeric import widened
 from fastdg.losses import _domains
-from fastdg.losses._alignment_torch import domain_sums
 from fastdg.losses._fused import fused_loss
+from fastdg.losses._torch.coral import domain_sums
 
 
 def irm_penalty(
@@ -85,4 +85,6 @@ def _compute(
     return loss, (2 * world * gaps / (total * sizes)).to(dtype)[ids[own]] if need_grad else loss.new_empty(0)
 
 
-_penalty = fused_loss("risk_penalty", _compute)
+_penalty = fused_loss(
+    "risk_penalty", _compute, "Tensor domains, SymInt? num_domains, bool centred, str? group, SymInt[]? rank_sizes=None"
+)

@@ -26,10 +26,7 @@ def test_reference_is_the_match_loss_when_each_row_is_a_class():
 @each_backend
 @pytest.mark.parametrize(("n", "d", "classes"), [(3, 2, 2), (141, 33, 2), (75, 300, 10)])
 @pytest.mark.parametrize("across", [False, True])
-@pytest.mark.parametrize("sort_past", [0, 1024])
-def test_equals_reference(backend, device, monkeypatch, n, d, classes, across, sort_past):
-    if backend == "triton" and need(backend, device):
-        monkeypatch.setattr("fastdg.kernels.infonce.SORTED_ENTRIES", sort_past)
+def test_equals_reference(backend, device, n, d, classes, across):
     domains = randint(3, n, seed=1) * 2**40 if across else None
     check(backend, device, randn(n, d), randint(classes, n), domains=domains, reduction="sum" if across else "mean")
 

@@ -70,22 +70,6 @@ def test_batch_too_large_to_keep_its_tiles(backend, device):
     check(backend, device, randn(1101, 3, 20), randint(40, 1101), mask=randint(19, 1101, 3) > 0)
 
 
-def test_triton_wide_batch_in_chunks(device, monkeypatch):
-    need("triton", device)
-    for name, value in {"STORED_ENTRIES": 0, "CHUNK_ELEMENTS": 1, "PROGRAMS": 5}.items():
-        monkeypatch.setattr(f"fastdg.kernels.infonce.{name}", value)
-    check("triton", device, randn(91, 3, 130), randint(5, 91), mask=randint(9, 91, 3) > 0)
-
-
-@pytest.mark.parametrize("hopper", [False, True])
-@pytest.mark.parametrize(("dtype", "d"), [(torch.float32, 50), *[(torch.float16, d) for d in (50, 100, 200)]])
-def test_triton_tile_tables(device, monkeypatch, hopper, dtype, d):
-    if need("triton", device).type == "cuda":
-        pytest.skip("a GPU runs only its own tiles")
-    monkeypatch.setattr("fastdg.kernels._launch.is_hopper", lambda device: hopper)
-    check("triton", device, randn(47, 3, d).to(dtype), randint(5, 47), widen=1 if dtype == torch.float32 else 5)
-
-
 @each_backend
 @each_form
 @pytest.mark.parametrize("tau", [0.001, 0.019, 0.02, 10])

@@ -21,8 +21,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastdg._shared import _backends, _checks, _ranks
-from fastdg.losses import _alignment_torch, _domains
-from fastdg.losses._fused import fused_loss
+from fastdg.losses import _domains
+from fastdg.losses._fused import Gradients, fused_loss, own_share
+from fastdg.losses._torch import coral as in_torch
 
 _COVARIANCE_COST = 16  # The passes over one domain's covariance cost about as much as this many more rows.
 
@@ -63,16 +64,24 @@ def gram_is_cheaper(rows: int, width: int, domains: int) -> bool:
 
 
 @cache
-def _implementation(backend: str) -> Callable[..., tuple[Tensor, Tensor]]:
+def _implementation(backend: str) -> Callable[..., tuple[Tensor, Gradients]]:
     if backend == "triton":
         from fastdg.kernels.coral import coral
 
         return coral
     if backend == "native":
-        from fastdg.losses import _alignment_native
+        from fastdg.losses._native.coral import coral as natively
 
-        return _alignment_native.coral
-    return _alignment_torch.coral
+        return natively
+    return in_torch.coral
+
+
+def _add_up(covariances: Tensor, width: int, group: "_ranks.Group") -> None:
+    """Triton's padding is left out, since a rank whose kernel failed its trial sends PyTorch's matrices."""
+    unpadded = covariances[:, :width, :width] if covariances.dim() == 3 else covariances
+    total = unpadded.contiguous()
+    dist.all_reduce(total, group=group)
+    unpadded.copy_(total)
 
 
 def _compute(
@@ -84,29 +93,37 @@ def _compute(
     group: str | None,
     backend: str,
     sizes: list[int] | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Gradients]:
     backend = _backends.choose_for_loss("coral", backend, features)
     run, (own, width) = _implementation(backend), features.shape
     options = (1 / width**2, 1 / width, need_grad) if domainbed else (1 / (4 * width**2), 0.0, need_grad)
     if group is None:
-        ids, count = _domains.positions(domains, num_domains, checked_later=backend == "triton")
-        return run(features, ids, count, gram_is_cheaper(own, width, count), *options, None)
+        if backend == "triton" and num_domains is not None:  # The kernels check ids, and drop absent domains.
+            _domains.check_on_host(domains, num_domains)
+            ids, count = domains, num_domains
+        else:
+            ids, count = _domains.positions(domains, num_domains)
+        return run(features, ids, count, gram_is_cheaper(own, width, min(count, own)), *options, None)
 
     shares = _ranks.Shares(features, _ranks.named(group), sizes)
     ids, count = _domains.positions(torch.cat(shares.parts(domains)), num_domains)
-    start = sum(shares.sizes[: shares.rank])
+    start = shares.start
     if len(ids) * features.element_size() <= count * width * max(4, features.element_size()):  # Rows are smaller.
         joined = torch.cat(shares.parts(features))
         loss, grad = run(joined, ids, count, gram_is_cheaper(len(ids), width, count), *options, None)
-        return loss, grad[start : start + own] * shares.world
+        return loss, own_share(grad, shares, of_whole=True)
 
     member, ids = _domains.members(ids, count), ids[start : start + own]
     counts = member.sum(1, dtype=torch.int32)  # `bincount` would wait for a GPU.
-    sums = _ranks.summed(_alignment_torch.domain_sums(features, member[:, start : start + own]), shares.group)
+    sums = _ranks.summed(in_torch.domain_sums(features, member[:, start : start + own]), shares.group)
     means = sums / counts.clamp(min=1)[:, None]
-    pool = _alignment_torch.Pool(counts, means, partial(dist.all_reduce, group=shares.group))
+    pool = in_torch.Pool(counts, means, partial(_add_up, width=width, group=shares.group))
     loss, grad = run(features, ids, count, False, *options, pool)
-    return loss, grad.mul_(shares.world)
+    return loss, own_share(grad, shares, of_whole=False)
 
 
-_coral = fused_loss("coral", _compute)
+_coral = fused_loss(
+    "coral",
+    _compute,
+    "Tensor domains, SymInt? num_domains, bool domainbed, str? group, str backend, SymInt[]? sizes=None",
+)

@@ -1,4 +1,4 @@
-"""InfoNCE on the extension's CPU tile passes (csrc/cpu/infonce.h). contrastive.py describes the arguments."""
+"""The contrastive losses on the extension's CPU passes (csrc/cpu/contrast.h). ../_contrast.py has the arguments."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,18 +10,18 @@ from fastdg import _C
 from fastdg._shared._native import address, rows, to_fill
 
 
-def infonce(
+def contrast(
     features: Tensor,
     labels: Tensor,
     domains: Tensor | None,
     mask: Tensor | None,
-    tau: float,
+    tau: float | Tensor,
+    supcon: bool,
     mean: bool,
     need_grad: bool,
     own: int,
     exchange: Callable[[Tensor, Tensor], None] | None,
-    slope: Tensor | None = None,
-    supcon: bool = False,
+    slope: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     shape = features.shape
     matched = len(shape) == 3
@@ -38,7 +38,7 @@ def infonce(
         stats, totals = x.new_zeros(2, len(x), dtype=torch.float32), x.new_zeros(2, dtype=torch.float64)
         callback = partial(exchange, stats, totals)
     _C.infonce(
-        rows(x), address(labels), address(domains), address(mask), matched, width, own * width, tau, mean,
+        rows(x), address(labels), address(domains), address(mask), matched, width, own * width, float(tau), mean,
         address(loss), address(grad) if need_grad else 0, address(stats), address(totals), callback,
         torch.get_num_threads(), supcon, address(slope),
     )  # fmt: skip

@@ -1,22 +1,16 @@
-"""SupCon around its passes over all pairs, which are PyTorch's or Triton's. The extension has its own, whole.
+"""SupCon in PyTorch.
 
 An anchor costs its log-sum-exp over all other samples, less the mean of its similarities to its positives. That mean
 is a product with the class's sum, so only the first part takes pairs.
 """
-
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from fastdg._shared._numeric import strip_rows, unit_rows, widened, widest
 
-Pairs = Callable[[Tensor, Tensor, Tensor, bool, torch.dtype], tuple[Tensor, Tensor]]
 
-
-def pairs_in_strips(
-    z: Tensor, inverse_tau: Tensor, anchors: Tensor, need_grad: bool, _: torch.dtype
-) -> tuple[Tensor, Tensor]:
+def _pairs(z: Tensor, inverse_tau: Tensor, anchors: Tensor, need_grad: bool) -> tuple[Tensor, Tensor]:
     """Each row's log-sum-exp over the others, and W Z, where W sums a pair's softmax shares in each other's rows."""
     step = strip_rows(len(z), z.device)
 
@@ -45,8 +39,7 @@ def _class_sums(z: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return torch.segment_reduce(z[order], "sum", lengths=sizes, unsafe=True, initial=0)[first], sizes[first]
 
 
-def supcon(
-    pairs: Pairs,
+def supcon_in_strips(
     features: Tensor,
     labels: Tensor,
     tau: float | Tensor,
@@ -61,7 +54,7 @@ def supcon(
     with torch.autocast(z.device.type, enabled=False):
         sums, sizes = _class_sums(z, labels)
         anchors, positives = sizes > 1, (sums - z) / (sizes - 1).clamp(min=1)[:, None]
-        lse, pushes = pairs(z, inverse_tau, anchors, need_grad, features.dtype)
+        lse, pushes = _pairs(z, inverse_tau, anchors, need_grad)
     costs = torch.where(anchors, lse - (z * positives).sum(1) * inverse_tau, 0)
     divisor = anchors.sum().clamp(min=1) if mean else 1
     loss = (costs.sum(dtype=widest(z.device)) / divisor + 0 * inverse.sum()).to(z.dtype)  # NaN always reaches it.

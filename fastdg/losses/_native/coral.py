@@ -1,4 +1,4 @@
-"""CORAL on the extension's CPU passes (csrc/cpu/coral.h). alignment.py describes the arguments."""
+"""CORAL on the extension's CPU passes (csrc/cpu/coral.h). ../coral.py describes the arguments."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastdg import _C
 from fastdg._shared._native import address, rows, to_fill
-from fastdg.losses._alignment_torch import Pool
+from fastdg.losses._torch.coral import Pool
 
 
 def coral(

@@ -1,4 +1,4 @@
-"""CORAL in PyTorch, with no shape that depends on the domains' sizes. alignment.py describes the arguments."""
+"""CORAL in PyTorch, with no shape that depends on the domains' sizes. ../coral.py describes the arguments."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

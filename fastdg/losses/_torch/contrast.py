@@ -1,4 +1,4 @@
-"""InfoNCE in PyTorch, a strip of the similarity matrix at a time. contrastive.py describes the arguments."""
+"""The contrastive losses in PyTorch, a strip of the similarity matrix at a time. ../_contrast.py has the arguments."""
 
 from collections.abc import Callable
 
@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdg._shared._numeric import strip_rows, unit_rows, widened, widest
+from fastdg.losses._torch.supcon import supcon_in_strips
 
 
 class _Pairs:
@@ -31,18 +32,21 @@ class _Pairs:
         return (self.z[rows] / tau) @ self.z.T, negative, near, positive
 
 
-def infonce(
+def contrast(
     features: Tensor,
     labels: Tensor,
     domains: Tensor | None,
     mask: Tensor | None,
     tau: float | Tensor,
+    supcon: bool,
     mean: bool,
     need_grad: bool,
     own: int,
     exchange: Callable[[Tensor, Tensor], None] | None,
-    tau_slope: Tensor | None = None,
+    tau_slope: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
+    if supcon:
+        return supcon_in_strips(features, labels, tau, mean, need_grad, tau_slope)
     x = widened(features if mask is None else features.masked_fill(~mask[..., None], 0))
     z, inverse = unit_rows(x.flatten(0, -2))
     pairs = _Pairs(z, labels, domains, mask, x.shape[1] if x.dim() == 3 else None)

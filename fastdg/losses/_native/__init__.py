@@ -1,0 +1,1 @@
+"""The losses on the CPU passes of the extension, in csrc/cpu/."""

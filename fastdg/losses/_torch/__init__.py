@@ -1,0 +1,1 @@
+"""The losses in PyTorch, a strip of their pairs at a time, for any device and for float64."""
