@@ -45,6 +45,7 @@ def flex(features: Tensor, labels: Tensor) -> Tensor:
     attended, extras = flex_attention(
         entries, entries, values, only_negatives, scale=1 / TAU, return_aux=AuxRequest(lse=True)
     )
+    assert extras.lse is not None
     negatives = extras.lse + 0 * attended[..., 0]  # The backward kernel wants a gradient for each output.
     return _mean_cost(negatives.view(rows, k, 1), (z @ z.mT).float() / TAU)
 

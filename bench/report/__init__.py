@@ -9,11 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bench import results
-from bench.report import charts, goals, headline, ops, tables
+from bench.report import charts, goals, gpu, headline, ops, tables
 
 SUMMARIES: dict[str, Callable[[Path], str]] = {
     "tables": lambda folder: "\n\n".join(filter(None, map(ops.section, ops.paths(folder)))),
     "speed": headline.speed,
+    "gpu-speed": gpu.speed,
+    "gpu-runs": gpu.runs,
     "quality": headline.quality,
     "goals": goals.text,
 }

@@ -1,7 +1,9 @@
 """The developers' tables: which goals the recorded runs meet, and how far each op is from its floor."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from bench import results
 from bench.report import ops
@@ -25,6 +27,15 @@ def _of_jobs(folder: Path) -> Iterator[list[str]]:
         yield [speed["work"], "a uint8 array", f"at most {speed['goal']}x", _verdict(speed["ratio"] <= speed["goal"])]
 
 
+def _memory_is_met(row: dict[str, Any]) -> bool:
+    """A goal reads "under 256 MiB", or "1/20 of dense", which is of that baseline's leanest form."""
+    sizes, goal = row["extra_bytes"], row["memory_goal"]
+    if limit := re.fullmatch(r"under ([\d.]+) ([MG])iB", goal):
+        return bool(sizes["fastdg"] < float(limit[1]) * 2 ** {"M": 20, "G": 30}[limit[2]])
+    share, baseline = goal.removeprefix("1/").split(" of ")
+    return bool(sizes["fastdg"] * int(share) <= min(ops.forms(baseline, sizes).values()))
+
+
 def _of_ops(path: Path) -> str:
     file, lines = results.load(path), []
     rows = [row for row in file["rows"].values() if row["status"] == "measured" and "sweep" not in row]
@@ -34,7 +45,7 @@ def _of_ops(path: Path) -> str:
             if goal := row["goals"][side.split("/")[0]]:
                 lines.append([*start, side.split("/")[0], f"{goal:g}x", _verdict(ratio >= goal)])
         if row["memory_goal"]:
-            lines.append([*start, "", row["memory_goal"], "see the benchmarks"])
+            lines.append([*start, "", row["memory_goal"], _verdict(_memory_is_met(row))])
     if not lines:
         return ""
     goals = table(["Op", "Shape", "Against", "Goal", "Result"], lines)

@@ -1,5 +1,8 @@
 import json
+import os
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,7 +11,7 @@ import pytest
 import torch
 from tooling import hungry
 
-from bench import measure, report, results, scale, tune
+from bench import gpu_check, measure, report, results, scale, tune, warm_up
 from bench.ops import all_rows, match_nearest
 from bench.rows import NotRun, Row
 
@@ -105,6 +108,65 @@ def test_tables_are_drawn_from_the_files(tmp_path):
     assert "| FAISS loop | not run: FAISS does not import |" in text
     assert "| 48 MiB |" in text
     assert "- `absent`: not run (no file)" in text
+
+
+def test_the_gpu_summary_is_drawn_from_the_record(tmp_path):
+    def seconds(**medians):
+        return {side.replace("_", "/"): {"median": median} for side, median in medians.items()}
+
+    row = {"op": "mmd", "status": "measured", "commit": "abc1234", "goals": {"dense": 2, "our own": None}}
+    rows = {
+        "a": row | {"seconds": seconds(fastdg=1, dense_eager=9, dense_compiled=3) | {"our own": {"median": 0.1}}},
+        "b": row | {"seconds": seconds(fastdg=2, dense_eager=1, dense_compiled=3)},
+    }
+    step = {"status": "failed", "counts": {"passed": 7, "failed": 1}, "commit": "abc1234"}
+    record = {"hardware": "Card", "date": "2000-01-01", "versions": {"torch": "2"}, "faiss_gpu": {"status": "passed"}}
+
+    def drawn(source):
+        whole = record | {"steps": {"tests": step}, "rows": rows, "source_sha256": source}
+        results.save(tmp_path / "gpu-check-card.json", whole)
+        return report.gpu.speed(tmp_path), report.gpu.runs(tmp_path)
+
+    speed, runs = drawn(gpu_check.source_hash(results.ROOT))
+    assert "| `mmd` | 2 | 0.5x to 3x |" in speed and "Card, at commit abc1234." in speed
+    assert "| tests | **failed** | 7 passed, 1 failed |" in runs
+    assert "have changed" not in speed + runs
+    assert all("have changed" in text for text in drawn("other kernels"))
+
+
+@pytest.mark.parametrize(
+    ("goal", "verdict"),
+    [
+        ("1/5 of dense", "met"),
+        ("1/6 of dense", "**missed**"),
+        ("under 1.1 GiB", "met"),
+        ("under 900 MiB", "**missed**"),
+    ],
+)
+def test_a_memory_goal_is_judged_against_the_leanest_form(goal, verdict, tmp_path):
+    sizes = {"fastdg": 1 << 30, "dense/eager": 50 << 30, "dense/compiled": 5 << 30}
+    row = {"op": "mmd", "shape": "", "status": "measured", "goals": {}, "memory_goal": goal, "extra_bytes": sizes}
+    results.add_row(tmp_path, "Card", "row", row)
+    assert f"| {goal} | {verdict} |" in report.goals.text(tmp_path)
+
+
+def test_the_warm_up_compiles_each_side_and_leaves_no_tuning(tmp_path, monkeypatch, capsys):
+    def call(side, tiny):
+        calls.append(side[1])
+        (tmp_path / "busy.best_config").touch()
+        os.utime(tmp_path / "busy.best_config", (time.time() + 1,) * 2)
+        return warm_up.OUT_OF_MEMORY if calls == ["fastdg"] else None
+
+    calls = []
+    (tmp_path / "earlier.best_config").touch()
+    os.utime(tmp_path / "earlier.best_config", (0, 0))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    monkeypatch.setattr(warm_up, "ProcessPoolExecutor", lambda count, context: ThreadPoolExecutor(1))
+    monkeypatch.setattr(warm_up, "_call", call)
+    warm_up.compile_rows(["match_distance-cpu-64x5x2048"], True, 1)
+    assert calls == ["fastdg", "dense/compiled", "fastdg"] and warm_up.OUT_OF_MEMORY not in capsys.readouterr().out
+    assert [path.name for path in tmp_path.glob("*.best_config")] == ["earlier.best_config"]
 
 
 def test_a_variant_may_have_fewer_seeds_than_the_others():
