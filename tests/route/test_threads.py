@@ -21,20 +21,17 @@ def folder(tmp_path_factory):
     return folder
 
 
-def in_overlapping_threads(predictor):
-    def answer(place):
-        time.sleep(0.03 * place)
-        return predictor.predict([TEXTS[place]])["probability"][0]
-
-    with ThreadPoolExecutor(len(TEXTS)) as pool:
-        return list(pool.map(answer, range(len(TEXTS))))
+def in_overlapping_threads(call):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda place: time.sleep(0.03 * place) or call(), range(4)))
 
 
 def test_no_thread_turns_dropout_on_for_another(folder):
-    predictor = fastdg.Predictor.load(folder)
-    expected = predictor.predict(TEXTS)["probability"].tolist()
-    predictor.module.train().register_forward_pre_hook(lambda *call: time.sleep(0.15))
-    assert in_overlapping_threads(predictor) == pytest.approx(expected, abs=1e-5)
+    predictor, modes = fastdg.Predictor.load(folder), []
+    predictor.predict(TEXTS)
+    predictor.module.train().register_forward_pre_hook(lambda own, _: time.sleep(0.15) or modes.append(own.training))
+    in_overlapping_threads(lambda: predictor.predict(TEXTS))
+    assert modes == [False] * 4
 
 
 def test_the_global_random_state_is_left_alone(folder, monkeypatch):
@@ -42,14 +39,14 @@ def test_the_global_random_state_is_left_alone(folder, monkeypatch):
     predictor.predict(TEXTS)
     monkeypatch.setattr(Tokenise, "__call__", lambda *call: time.sleep(0.1) or tokenise(*call))
     before = random.getstate()
-    in_overlapping_threads(predictor)
+    in_overlapping_threads(lambda: predictor.predict(TEXTS))
     assert random.getstate() == before
 
 
-def test_the_first_calls_leave_the_settings_of_transformers_alone(folder, monkeypatch):
+def test_loading_the_tokeniser_leaves_the_settings_of_transformers_alone(folder, monkeypatch):
     transformers = pytest.importorskip("transformers")
     predictor, load = fastdg.Predictor.load(folder), transformers.AutoTokenizer.from_pretrained
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *a, **k: time.sleep(0.1) or load(*a, **k))
     before = transformers.logging.get_verbosity()
-    in_overlapping_threads(predictor)
+    in_overlapping_threads(lambda: Tokenise(predictor.encoder.files))  # as each first call does, from Python 3.12
     assert transformers.logging.get_verbosity() == before
