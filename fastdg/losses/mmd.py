@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 
+import torch
 from torch import Tensor
 
 from fastdg._shared import _backends, _checks, _ranks
