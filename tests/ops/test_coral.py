@@ -1,3 +1,5 @@
+from importlib import import_module
+
 import pytest
 import torch
 from helpers import assert_like_reference, assert_near, need, randint, randn, value_and_grad
@@ -6,7 +8,8 @@ from hypothesis import strategies as st
 
 from fastdg import CORALLoss, coral, reference
 from fastdg._shared import _backends
-from fastdg.losses import alignment
+
+module = import_module("fastdg.losses.coral")
 
 each_backend = pytest.mark.parametrize("backend", _backends.SERVES["coral"])
 each_convention = pytest.mark.parametrize("convention", ["paper", "domainbed"])
@@ -14,7 +17,7 @@ each_convention = pytest.mark.parametrize("convention", ["paper", "domainbed"])
 
 @pytest.fixture(params=[True, False], ids=["gram", "covariance"])
 def each_form(request, monkeypatch):
-    monkeypatch.setattr(alignment, "gram_is_cheaper", lambda *shape: request.param)
+    monkeypatch.setattr(module, "gram_is_cheaper", lambda *shape: request.param)
 
 
 def check(backend, device, x, domains, **options):
@@ -40,7 +43,7 @@ def test_equals_reference(backend, device, each_form, convention, n, d, k):
 @each_backend
 @pytest.mark.parametrize(("n", "gram"), [(70, True), (71, False)])
 def test_both_sides_of_the_switch(backend, device, n, gram):
-    assert alignment.gram_is_cheaper(n, 42, 3) == gram
+    assert module.gram_is_cheaper(n, 42, 3) == gram
     check(backend, device, randn(n, 42), randint(3, n))
 
 
