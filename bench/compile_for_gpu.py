@@ -43,6 +43,7 @@ ARCHITECTURES = {
     120: Architecture(99, ("mma",)),
 }
 TENSOR_CORES = {"tcgen05": "tcgen05.mma", "wgmma": "wgmma.mma_async", "mma": "mma.sync"}
+HARMLESS_SPILL = 96  # Bytes. The fastest tiles on an H100 spill up to this much, outside their long loops.
 TENSOR_MEMORY_COLUMNS = 512  # On sm_100. Triton checks this limit, like that on shared memory, only when it launches.
 
 
@@ -99,7 +100,7 @@ def faults(kernel: dict[str, Any], arch: int) -> list[str]:
     checks = {
         f"needs {kernel['shared']} bytes of shared memory": kernel["shared"] > limits.shared_kib * 1024,
         f"needs {kernel['tensor_memory']} columns of tensor memory": kernel["tensor_memory"] > TENSOR_MEMORY_COLUMNS,
-        f"spills {kernel['spilled']} bytes": kernel["spilled"] > 0,
+        f"spills {kernel['spilled']} bytes": kernel["spilled"] > HARMLESS_SPILL,
         f"multiplies with {kernel['tensor_cores']}": multiplies and kernel["tensor_cores"] not in limits.tensor_cores,
         f"loads {kernel['load_bytes']} bytes at a time": multiplies and kernel["load_bytes"] < 16,
     }
@@ -114,13 +115,9 @@ def pretend_gpu(arch: int) -> None:
 
 def compile_all(arch: int, once: bool) -> dict[str, Any]:
     compiled: dict[str, dict[str, Any]] = {}
-    launches: dict[str, list[str]] = {}
-    programs: dict[str, list[int]] = {}
 
     def compile_launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *args: Any, **options: Any) -> None:
         assert grid[0] < 2**31 and all(size <= 65535 for size in grid[1:])
-        launches[title].append(kernel.__name__)
-        programs[title].append(torch.Size(grid).numel())
         if once and any(figures["kernel"] == kernel.__name__ for figures in compiled.values()):
             return
         binary = kernel.warmup(first, *args, grid=grid, **options)
@@ -129,11 +126,10 @@ def compile_all(arch: int, once: bool) -> dict[str, Any]:
 
     pretend_gpu(arch)
     with mock.patch.multiple(_launch, launch=compile_launch, is_hopper=lambda device: arch == 90):
-        for title, call in calls(arch == 90):
-            launches[title], programs[title] = [], []
+        for title, call in calls(arch == 90):  # noqa: B007
             call()
     found = [fault for figures in compiled.values() for fault in faults(figures, arch)]
-    return {"kernels": list(compiled.values()), "launches": launches, "programs": programs, "faults": found}
+    return {"kernels": list(compiled.values()), "faults": found}
 
 
 if __name__ == "__main__":

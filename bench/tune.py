@@ -6,6 +6,7 @@ other way, is listed and passed over. Tiles need a GPU.
 
 import argparse
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
@@ -20,12 +21,18 @@ from bench import machine
 from bench.isolated import Child, describe
 from bench.rows import Side, same_loss, with_backward
 from fastdg._shared import _backends
-from fastdg.losses import alignment
+from fastdg.losses import coral as coral_op
 
 DTYPES = {2: torch.bfloat16, 4: torch.float32}
 Make = Callable[..., Side]  # from the op's keywords, a call on inputs made beforehand
 Outcome = float | str  # seconds, or why a candidate has none
 CANDIDATE_SECONDS = 300  # to compile, check and time one tile
+
+
+def forget_plans() -> None:
+    """They hold the tiles that were in force when they were made."""
+    if plans := sys.modules.get("fastdg.kernels._plan"):
+        plans.plan_for.cache_clear()
 
 
 class Bench:
@@ -45,6 +52,10 @@ class Bench:
         inputs = self._inputs(rows, min(width, 128) if self.tiny else width, size, 4)
         return lambda **k: with_backward(partial(fastdg.coral, num_domains=4, **k), *inputs)
 
+    def mmd(self, rows: int, width: int, size: int) -> Make:
+        x, ids = self._inputs(rows, width, size, 4)
+        return lambda **k: with_backward(partial(fastdg.mmd, num_domains=4, **k), x / width**0.5, ids)
+
     def search(self, rows: int, width: int, classes: int) -> Make:
         x, ids = self._inputs(rows, width, 4, 2 * classes)
         return lambda **k: partial(fastdg.match_nearest, x, ids // 2, ids % 2, **k)
@@ -56,6 +67,7 @@ class Bench:
     def seconds(self, side: Side, expected: Any, setting: AbstractContextManager[Any], replay: bool = False) -> Outcome:
         """With `replay`, a GPU's time is taken from a CUDA graph, which leaves out Python's share."""
         with setting:
+            forget_plans()
             try:
                 answer = side()
             except Exception as error:
@@ -92,19 +104,22 @@ class Entry(NamedTuple):
 
 
 def tile_tables(bench: Bench) -> Iterator[Entry]:
-    from fastdg.kernels import _launch, coral, infonce, nearest
+    from fastdg.kernels import _launch, _wide, contrast, coral, mmd, nearest
     from fastdg.kernels.neighbours import TILES
 
     hopper, sides = _launch.is_hopper(torch.device(bench.device)), ("rows", "columns")
-    for key in (key for key in infonce.NARROW if key[0] == hopper):
-        yield Entry("infonce.NARROW", infonce.NARROW, key, partial(bench.infonce, 32768, key[2], key[1]), sides)
+    for key in (key for key in contrast.NARROW if key[0] == hopper):
+        problem = partial(bench.infonce, 32768, key[2], 4 if key[1] else 2)
+        yield Entry("contrast.NARROW", contrast.NARROW, key, problem, sides)
     for size in DTYPES:
-        yield Entry("infonce.WIDE", infonce.WIDE, size, partial(bench.infonce, 16384, 512, size), sides)
-        yield Entry("infonce.SMALL", infonce.SMALL, size, partial(bench.infonce, 320, 2048, size), sides)
-        yield Entry("coral.MOMENTS", coral.MOMENTS, size, partial(bench.coral, 65536, 512, size), ("depth",))
-        yield Entry("coral.GRADIENT", coral.GRADIENT, size, partial(bench.coral, 65536, 512, size), ("columns",))
-    yield Entry("infonce", vars(infonce), "POSITIVES", partial(bench.infonce, 320, 2048, 4), sides)
-    yield Entry("infonce", vars(infonce), "TALL_POSITIVES", partial(bench.infonce, 8192, 128, 2), sides)
+        split, wide = size == 4, partial(bench.infonce, 16384, 512, size)
+        moments = partial(bench.coral, 65536, 512, size)
+        yield Entry("contrast.WIDE", contrast.WIDE, (hopper, split), wide, ("depth",))
+        yield Entry("_wide.PRODUCT", _wide.PRODUCT, (hopper, split), wide, (*sides, "depth"))
+        yield Entry("mmd.SWEEP", mmd.SWEEP, (hopper, split), partial(bench.mmd, 16384, 128, size), sides)
+        yield Entry(f"coral.MOMENTS[{hopper}]", coral.MOMENTS[hopper], size, moments, ("depth",))
+        yield Entry(f"coral.GRADIENT[{hopper}]", coral.GRADIENT[hopper], size, moments, ("columns",))
+    yield Entry("contrast.SMALL", contrast.SMALL, hopper, partial(bench.infonce, 320, 2048, 4), ("depth",))
     yield Entry("coral", vars(coral), "GRAM", partial(bench.coral, 96, 2048, 4), ("columns", "depth"))
     # A search waits for the device, so no graph can hold it.
     yield Entry("nearest.TILES", nearest.TILES, hopper, partial(bench.search, 200_000, 512, 345), sides, replay=False)
@@ -195,32 +210,32 @@ def switch(
 
 def switches(bench: Bench) -> None:
     def form(gram: bool) -> tuple[dict[str, str], Any]:
-        return {}, partial(mock.patch.object, alignment, "gram_is_cheaper", lambda *_: gram)
+        return {}, partial(mock.patch.object, coral_op, "gram_is_cheaper", lambda *_: gram)
 
     def coral_forms(width: int) -> None:
         switch(
-            bench, f"coral's form by rows, {width} wide (gram_is_cheaper in fastdg/losses/alignment.py)",
+            bench, f"coral's form by rows, {width} wide (gram_is_cheaper in fastdg/losses/coral.py)",
             [width * quarters // 4 for quarters in (2, 3, 4, 6, 8, 12)], lambda rows: bench.coral(rows, width, 4),
-            lambda rows: "gram" if alignment.gram_is_cheaper(rows, width, 4) else "covariance",
+            lambda rows: "gram" if coral_op.gram_is_cheaper(rows, width, 4) else "covariance",
             gram=form(True), covariance=form(False),
         )  # fmt: skip
 
     for width in (64,) if bench.tiny else (64, 512, 2048):
         coral_forms(width)
     if not _backends.why_not("triton", torch.device(bench.device)):
-        from fastdg.kernels import infonce
+        from fastdg.kernels import contrast
 
-        limit, triton = partial(mock.patch.object, infonce, "STORED_ENTRIES"), {"backend": "triton"}
+        limit, triton = partial(mock.patch.object, contrast, "FEW_ENTRIES"), {"backend": "triton"}
         switch(
-            bench, "InfoNCE's cosines by entries (STORED_ENTRIES in kernels/infonce.py)", [512, 1024, 2048, 4096, 8192],
+            bench, "InfoNCE's exponents by entries (FEW_ENTRIES in kernels/contrast.py)", [512, 1024, 2048, 4096],
             lambda rows: bench.infonce(rows, 512, 2),
-            lambda rows: "stored" if rows <= infonce.STORED_ENTRIES else "recomputed",
+            lambda rows: "stored" if rows <= contrast.FEW_ENTRIES else "recomputed",
             stored=(triton, partial(limit, 1 << 20)), recomputed=(triton, partial(limit, 0)),
         )  # fmt: skip
         switch(
-            bench, "InfoNCE's gradient by width (the keys of NARROW in kernels/infonce.py)", [64, 128],
+            bench, "InfoNCE's gradient by width (the keys of NARROW in kernels/contrast.py)", [64, 128],
             lambda width: bench.infonce(32768, width, 2), lambda width: "narrow",
-            narrow=(triton, nullcontext), wide=(triton, partial(mock.patch.dict, infonce.NARROW, clear=True)),
+            narrow=(triton, nullcontext), wide=(triton, partial(mock.patch.dict, contrast.NARROW, clear=True)),
         )  # fmt: skip
     own = "triton" if bench.device == "cuda" else "native"
     if reason := _backends.why_not("faiss", torch.device(bench.device)):

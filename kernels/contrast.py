@@ -43,8 +43,14 @@ NARROW = {
     (False, False, 128): (Tile(128, 32, 128, 8, 3), Tile(64, 32, 128, 8, 2)),
     (False, True, 64): (Tile(128, 32, 64, 8, 2), Tile(64, 32, 64, 8, 2)),
 }
-WIDE = {False: Tile(128, 128, 64, 8, 3), True: Tile(128, 128, 32, 8, 3)}  # By split.
-SMALL = Tile(64, 64, 64, 4, 3)  # For a wide batch's band and positives too.
+SMALL = {True: Tile(64, 64, 64, 4, 3), False: Tile(64, 64, 32, 8, 3)}  # By Hopper. For a wide batch's band too.
+# By (Hopper, split).
+WIDE = {
+    (True, False): Tile(128, 128, 64, 8, 3),
+    (True, True): Tile(128, 128, 32, 8, 3),
+    (False, False): Tile(128, 128, 32, 8, 3),
+    (False, True): SMALL[False],
+}
 STORED = Tile(16, 64, 0, 4, 2)  # Where the exponents are stored there is no product, and more programs finish sooner.
 
 
@@ -134,10 +140,8 @@ def contrast(
 
     stored = plan.scratch(padded, padded) if few else None
     pairs, long = (z, low, runs, totals), split and (few or width > SHORT_WIDTH)
-    symmetric, wide = not (exchange or few), SMALL if few else WIDE[split]
-    small = SMALL if plan.hopper else SMALL._replace(depth=32, warps=8)
-    if not plan.hopper:
-        wide = small
+    symmetric, small = not (exchange or few), SMALL[plan.hopper]
+    wide = small if few else WIDE[plan.hopper, split]
     if narrow:
         grid = narrow_grid(narrow[0])
         parts = plan.scratch(grid[1], padded)
@@ -173,7 +177,7 @@ def contrast(
             if not few:
                 plan.launch(
                     weights_kernel, (part.height // wide.rows, part.length // wide.columns), *pairs, stats, *where,
-                    long, **wide.options(), maxnreg=128 if bounded and not long else None,  # Two programs then fit.
+                    long, **wide.options(), maxnreg=128 if plan.hopper and bounded and not long else None,  # Two programs then fit.
                 )  # fmt: skip
             tile = STORED if few else small
             plan.launch(

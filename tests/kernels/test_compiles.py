@@ -61,7 +61,7 @@ def test_scan_catches_a_real_kernel_whose_waits_are_taken_out():
         (120, {"shared": 100 * 1024}, "shared memory"),
         (100, {"shared": 228 * 1024}, "shared memory"),
         (100, {"tensor_memory": 1024}, "tensor memory"),
-        (80, {"spilled": 8}, "spills"),
+        (80, {"spilled": 104}, "spills"),
         (90, {}, "multiplies with mma"),
         (86, {"load_bytes": 4}, "loads 4 bytes"),
         (90, {"tensor_cores": "wgmma", "hazards": ["a hazard"]}, "a hazard"),

@@ -1,12 +1,13 @@
 """Prints how many variants Triton would compile as each op meets one width after another. Needs no interpreter."""
 
 import json
+from functools import partial
 
 import torch
 import triton
 
 from bench.compile_for_gpu import pretend_gpu
-from fastdg.kernels import _launch, coral, infonce, nearest
+from fastdg.kernels import _launch, contrast, coral, nearest
 
 keys = set()
 
@@ -25,14 +26,15 @@ def new_variants(call, widths):
     return counts
 
 
-def run(module, rows, *options):
-    return lambda width: module.example((*rows, width), torch.bfloat16, *options).run()
+def run(example, rows, *options):
+    return lambda width: example((*rows, width), torch.bfloat16, *options).run()
 
 
 def search(width):
     nearest.search(torch.empty(256, width), torch.empty(128), torch.tensor([[0, 64, 64, 64]]))
 
 
+infonce = partial(contrast.example, "infonce")
 pretend_gpu(86)
 triton.knobs.runtime.jit_cache_hook = note_instead_of_compiling
 _launch.launch = lambda kernel, grid, *args, **options: kernel.warmup(*args, grid=grid, **options)
@@ -40,8 +42,8 @@ counts = {
     "wide infonce": new_variants(run(infonce, (64, 5)), [512, 384, 768, 2048]),
     "unaligned infonce": new_variants(run(infonce, (100,)), [507, 301, 1001]),
     "narrow infonce": new_variants(run(infonce, (64, 5)), [128, 80, 96, 112]),
-    "gram coral": new_variants(run(coral, (96,), "gram"), [512, 768, 1280, 2048]),
-    "covariance coral": new_variants(run(coral, (65536,)), [512, 64, 256, 768]),
+    "gram coral": new_variants(run(coral.example, (96,), "gram"), [512, 768, 1280, 2048]),
+    "covariance coral": new_variants(run(coral.example, (65536,)), [512, 64, 256, 768]),
     "search": new_variants(search, [512, 32, 96, 2048]),
 }
 print(json.dumps(counts))
