@@ -9,6 +9,8 @@ import torch
 from hypothesis import settings
 from standins import pretend_cuda
 
+from fastdg._shared import _backends, _verdicts
+
 os.environ["HF_HUB_OFFLINE"] = "1"  # No test may download.
 os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # Only a profiler reads it, and kernels compile faster without.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Or `torch.compile` first builds a program for each instruction set.
@@ -78,6 +80,17 @@ def cache_folder(_no_users_cache):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FASTDG_CACHE_DIR", str(folder))
         yield folder
+
+
+@pytest.fixture(autouse=True)
+def _kernels_have_passed(request):
+    """As after a first run on this card, or every test would begin with trials. The mark `untried` opts out."""
+    _backends.forget()
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("untried"):
+            patch.setattr(_verdicts, "stored", lambda kind, device: _verdicts.PASSED)
+        yield
+    _backends.forget()
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Every op, beside its reference and a maker of small arguments.
 
-`fastdg check`, the trainer's trial of its kernels and the tests all read `CASES`, so an op joins them by being listed.
+`fastdg check`, the trials of a GPU's kernels and the tests all read `CASES`, so an op joins them by being listed.
 """
 
 import inspect
@@ -19,13 +19,26 @@ from fastdg.augmenting.views import Strengths, draw_views
 
 VALUE_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 1e-3  # relative, by norm, in float32
 WIDTHS = (43, 300)  # narrow and wide features take different kernels, and no tile divides either
-# Before training, and not at the model's own. CORAL's form follows from the batch's size as well, and a gather does not
-# depend on the features.
-TRIED_AT_EVERY_WIDTH = ("coral", "mix_gather", "augment")
 
 Arguments = dict[str, Any]
 Answer = tuple[Tensor, Tensor | None]  # an op's value, and its gradient if it has one
 Verdict = tuple[Literal["ok", "unavailable", "FAILED"], str]
+
+
+class Draw:
+    """Random numbers that neither use PyTorch's global generator nor follow its default dtype."""
+
+    def __init__(self, seed: int) -> None:
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator, dtype=torch.float32)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator, dtype=torch.float32)
+
+    def below(self, end: int, *shape: int) -> Tensor:
+        return torch.randint(end, shape, generator=self.generator)
 
 
 @dataclass(frozen=True)
@@ -34,60 +47,64 @@ class Case:
 
     op: Callable[..., Tensor]
     reference: Callable[..., Tensor]
-    sample: Callable[[int], Arguments]
+    sample: Callable[..., Arguments]
     differentiable: bool = True
 
-    def arguments(self, width: int, device: torch.device | str = "cpu", seed: int = 0) -> Arguments:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            return {k: v.to(device) if isinstance(v, Tensor) else v for k, v in self.sample(width).items()}
+    def arguments(self, width: int, device: torch.device | str = "cpu", seed: int = 0, **sizes: int) -> Arguments:
+        """`sizes` may give `rows`, for an op whose kernels loop over them."""
+        sample = self.sample(Draw(seed), width, **sizes)
+        return {k: v.to(device) if isinstance(v, Tensor) else v for k, v in sample.items()}
 
-    def answer(self, arguments: Arguments, backend: str = "auto") -> Answer:
+    def answer(self, arguments: Arguments, backend: str = "auto", by: str | None = None, upstream: float = 1) -> Answer:
+        """The gradient is in the argument `by`, or else in the data, and is scaled by `upstream`."""
         options = {"backend": backend} if "backend" in inspect.signature(self.op).parameters else {}
-        return self._call(self.op, arguments | options)
+        return self._call(self.op, arguments | options, by, upstream)
 
-    def expected(self, arguments: Arguments) -> Answer:
+    def expected(self, arguments: Arguments, by: str | None = None) -> Answer:
         on_cpu = {k: v.cpu() if isinstance(v, Tensor) else v for k, v in arguments.items()}
-        return self._call(self.reference, with_dtype(on_cpu, torch.float64))
+        return self._call(self.reference, with_dtype(on_cpu, torch.float64), by, 1)
 
-    def _call(self, function: Callable[..., Tensor], arguments: Arguments) -> Answer:
+    def _call(self, function: Callable[..., Tensor], arguments: Arguments, by: str | None, upstream: float) -> Answer:
         if not self.differentiable:
             return function(**arguments), None
-        name = next(iter(arguments))
+        name = by or next(iter(arguments))
         data = arguments[name].detach().requires_grad_()
         value = function(**arguments | {name: data})
-        return value.detach(), torch.autograd.grad(value.sum(), data)[0]
+        total = value.sum() if upstream == 1 else value.sum() * upstream
+        return value.detach(), torch.autograd.grad(total, data)[0]
 
 
-def _matched_rows(width: int) -> Arguments:
+def _matched_rows(draw: Draw, width: int, rows: int = 111) -> Arguments:
     # What a row's entries share is faint, so the loss is far from zero and relative errors mean something.
-    features = torch.randn(37, 3, width) + 0.3 * torch.randn(37, 1, width)
-    return {"features": features, "mask": torch.rand(37, 3) > 0.1}
+    features = draw.normal(rows // 3, 3, width) + 0.3 * draw.normal(rows // 3, 1, width)
+    return {"features": features, "mask": draw.uniform(rows // 3, 3) > 0.1}
 
 
-def _labelled_rows(width: int) -> Arguments:
-    return _matched_rows(width) | {"labels": 10 * torch.randint(5, (37,))}
+def _labelled_rows(draw: Draw, width: int, rows: int = 111) -> Arguments:
+    return _matched_rows(draw, width, rows) | {"labels": 10 * draw.below(5, rows // 3)}
 
 
-def _samples(width: int) -> Arguments:
+def _samples(draw: Draw, width: int, rows: int = 251) -> Arguments:
     # Far from the origin, where a search that trusts |q|^2 - 2 q.c + |c|^2 picks wrong neighbours.
-    features = torch.randn(251, width) + 1000
-    return {"features": features, "labels": 10 * torch.randint(3, (251,)), "domains": torch.randint(3, (251,))}
+    features = draw.normal(rows, width) + 1000
+    return {"features": features, "labels": 10 * draw.below(3, rows), "domains": draw.below(3, rows)}
 
 
-def _twins(width: int) -> Arguments:
+def _twins(draw: Draw, width: int) -> Arguments:
     # Two views of each object. The narrow width gets one group that is too large for an exact assignment.
     count = 2100 if width < 100 else 60
-    objects = torch.randn(count, width)
-    features = torch.cat([objects, (objects + 0.1 * torch.randn(count, width) + 3)[torch.randperm(count)]])
+    objects = draw.normal(count, width)
+    features = torch.cat(
+        [objects, (objects + 0.1 * draw.normal(count, width) + 3)[torch.randperm(count, generator=draw.generator)]]
+    )
     return {"features": features, "labels": torch.zeros(2 * count).long(), "domains": torch.arange(2 * count) // count}
 
 
-def _near_copies(width: int) -> Arguments:
+def _near_copies(draw: Draw, width: int, rows: int = 151) -> Arguments:
     # Far from the origin, and with keys that tie. The copies of the last are too many for a float32 shortlist.
-    keys = torch.randn(151, width) + 1000
+    keys = draw.normal(rows, width) + 1000
     return {
-        "queries": torch.randn(71, width) + 1000,
+        "queries": draw.normal(71, width) + 1000,
         "keys": torch.cat([keys, keys[:30], keys[-1:].expand(20, -1)]),
         "k": 5,
     }
@@ -102,51 +119,56 @@ def _true_nearest_keys(queries: Tensor, keys: Tensor, k: int) -> Tensor:
     return reference.neighbours(queries, keys, k)[1]
 
 
-def _batch(width: int) -> Arguments:
-    return {"features": torch.randn(101, width), "labels": 10 * torch.randint(5, (101,))}
+def _batch(draw: Draw, width: int, rows: int = 101) -> Arguments:
+    return {"features": draw.normal(rows, width), "labels": 10 * draw.below(5, rows)}
 
 
-def _domains(width: int) -> Arguments:
+def _domains(draw: Draw, width: int, rows: int = 251) -> Arguments:
     # With 251 rows, the narrow width takes the covariance form and the wide one the Gram form.
-    domains = torch.randint(3, (251,))
-    features = torch.randn(251, width) * (1 + domains[:, None]) + 5
+    domains = draw.below(3, rows)
+    features = draw.normal(rows, width) * (1 + domains[:, None]) + 5
     return {"features": features, "domains": domains, "num_domains": 3, "convention": "domainbed"}
 
 
-def _spread_domains(width: int) -> Arguments:
-    arguments = _three_domains(101)
-    return {"features": torch.randn(101, width) * (1 + arguments["domains"][:, None]) / width**0.5 + 0.5} | arguments
+def _spread_domains(draw: Draw, width: int, rows: int = 101) -> Arguments:
+    arguments = _three_domains(draw, rows)
+    return {"features": draw.normal(rows, width) * (1 + arguments["domains"][:, None]) / width**0.5 + 0.5} | arguments
 
 
-def _images(width: int) -> Arguments:
+def _images(draw: Draw, width: int) -> Arguments:
     # The narrow width gives rows that are not aligned, and the wide one rows of several pieces.
-    first, second = torch.randint(11, (23,)), torch.randint(-1, 11, (23,))
-    channels = {"scale": torch.rand(3) + 1, "shift": torch.randn(3)}
-    return {"source": torch.randn(11, 3, 5, width), "first": first, "second": second, "lam": torch.rand(23)} | channels
+    first, second = draw.below(11, 23), draw.below(12, 23) - 1
+    channels = {"scale": draw.uniform(3) + 1, "shift": draw.normal(3)}
+    return {
+        "source": draw.normal(11, 3, 5, width),
+        "first": first,
+        "second": second,
+        "lam": draw.uniform(23),
+    } | channels
 
 
-def _photographs(width: int) -> Arguments:
+def _photographs(draw: Draw, width: int) -> Arguments:
     # The narrow width is enlarged. The wide one is shrunk far, to an image of more than one of the GPU's pieces.
     source, views = (
-        torch.randint(256, (5, 3, 37, width), dtype=torch.uint8),
-        draw_views(12, 37, width, Strengths(grey=0.3)),
+        draw.below(256, 5, 3, 37, width).byte(),
+        draw_views(12, 37, width, Strengths(grey=0.3), draw.generator),
     )
     views[::2, 1], views[::2, 3] = 0, width
-    mixing = {"second": torch.randint(-1, 5, (6,)), "second_views": views[6:], "lam": torch.rand(6)}
-    own = {"index": torch.randint(5, (6,)), "views": views[:6], "size": 45 if width < 100 else 67}
+    mixing = {"second": draw.below(6, 6) - 1, "second_views": views[6:], "lam": draw.uniform(6)}
+    own = {"index": draw.below(5, 6), "views": views[:6], "size": 45 if width < 100 else 67}
     return {"source": source} | own | mixing | {"mean": (0.5, 0.4, 0.3), "std": (0.2, 0.3, 0.4)}
 
 
-def _logits(width: int) -> Arguments:
-    return {"logits": torch.randn(101, width), "labels": torch.randint(width, (101,))} | _three_domains(101)
+def _logits(draw: Draw, width: int) -> Arguments:
+    return {"logits": draw.normal(101, width), "labels": draw.below(width, 101)} | _three_domains(draw, 101)
 
 
-def _losses(width: int) -> Arguments:
-    return {"losses": torch.rand(width + 24)} | _three_domains(width + 24)
+def _losses(draw: Draw, width: int) -> Arguments:
+    return {"losses": draw.uniform(width + 24)} | _three_domains(draw, width + 24)
 
 
-def _three_domains(count: int) -> Arguments:
-    return {"domains": torch.randint(3, (count,)), "num_domains": 3}
+def _three_domains(draw: Draw, count: int) -> Arguments:
+    return {"domains": draw.below(3, count), "num_domains": 3}
 
 
 CASES = {

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from filelock import FileLock, Timeout
-from platformdirs import user_cache_path
 from tqdm.auto import tqdm
 
 from fastdg._shared._errors import InputError
+from fastdg._shared._folders import ENTRY, cache_folder
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ GB = 10**9
 USUAL_LIMIT_GB = 50
 KEPT_FREE = GB // 2  # of the disk, for the run's own files
 # The folder may hold a user's files too. Only names that end in one of these are ever deleted.
-WHOLE, PARTIAL, LOCK = ".fastdg", ".fastdg-partial", ".fastdg-lock"
+WHOLE, PARTIAL, LOCK = ENTRY, f"{ENTRY}-partial", f"{ENTRY}-lock"
 
 
 class Entry(NamedTuple):
@@ -41,8 +41,7 @@ class Cache:
     @staticmethod
     def at(folder: str | os.PathLike[str] | None = None) -> "Cache":
         """In `folder`, else in FASTDG_CACHE_DIR, else in the user's own. FASTDG_CACHE_GB limits its size."""
-        folder = folder or os.environ.get("FASTDG_CACHE_DIR") or user_cache_path("fastdg", appauthor=False)
-        return Cache(Path(folder).expanduser().absolute(), _limit())
+        return Cache(cache_folder(folder), _limit())
 
     def get(
         self, name: str, *, size: int, build: Callable[[Path], None], load: Callable[[Path], T], notes: list[str]

@@ -9,19 +9,11 @@ from standins import pretend_cuda
 from torch import nn
 
 import fastdg
-from fastdg._shared import _backends, _trials
+from fastdg._shared import _backends
 from fastdg.data import loading, ranks, runtime
 from fastdg.kernels import _launch
 
 pretend_only = pytest.mark.skipif(not pretend_cuda.installed(), reason="counts what only the pretend GPU can")
-
-
-@pytest.fixture(autouse=True)
-def forget_trials():
-    _trials._trial.cache_clear()
-    yield
-    _trials._trial.cache_clear()
-    _backends.barred.clear()
 
 
 def train(method, x=None, **options):
@@ -33,15 +25,17 @@ def train(method, x=None, **options):
     return model, fastdg.fit(model, fastdg.DomainDataset(x, index % 2, index // 16), method, **options)
 
 
+@pytest.mark.untried
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_results_say_which_kernels_were_tried_and_ran(tmp_path, precision):
     train(fastdg.MatchDG(contrastive_epochs=1), out=tmp_path, precision=precision)
     results = json.loads((tmp_path / "results.json").read_text())
-    kernels = {"mix_gather": "native", "match_infonce": "triton", "match_nearest": "triton"}
+    kernels = {"mix_gather": "native"} | dict.fromkeys(["match_infonce", "match_nearest", "match_distance"], "triton")
     assert results["kernel_checks"] == dict.fromkeys(kernels, "passed")
-    assert results["backends"] == kernels | {"match_distance": "torch"}
+    assert results["backends"] == kernels
 
 
+@pytest.mark.untried
 @pytest.mark.parametrize("fault", ["wrong answer", "failed"])
 def test_a_faulty_kernel_is_named_and_pytorch_serves(tmp_path, monkeypatch, fault):
     launch = _launch.launch
@@ -67,7 +61,6 @@ def test_a_faulty_kernel_is_named_and_pytorch_serves(tmp_path, monkeypatch, faul
 @pytest.mark.parametrize("method", [fastdg.ERM(), fastdg.LISAMethod(), fastdg.MatchDG(matching="random")])
 def test_a_step_on_data_that_fits_makes_one_small_copy(method, monkeypatch):
     def copies(batch_size):
-        train(method, batch_size=batch_size, val=0)  # so that the trials are over
         with pretend_cuda.counted() as counts:
             train(method, batch_size=batch_size, val=0)
         return len(counts.copies), sum(n for name, n in counts.launches.items() if "mix" in name)

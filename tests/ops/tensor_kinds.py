@@ -315,7 +315,12 @@ def mixing(width):
 
 
 def case(op, sample, differentiable=False):
-    return Case(op, op, sample, differentiable)
+    def seeded(draw, width):
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.set_state(draw.generator.get_state())
+            return sample(width)
+
+    return Case(op, op, seeded, differentiable)
 
 
 # The public ops that have no reference, and the calls that take a path of their own.

@@ -114,6 +114,14 @@ def usable(op):
     return [b for b in _backends.SERVES.get(op, [None]) if b is None or not _backends.why_not(b, CPU)]
 
 
+def one_kernel_failed_case(name, rows, width, group, folder):
+    """A kernel's trial has failed on the second rank alone, which so takes PyTorch's path."""
+    return loss_case(name, rows, width, 8, "torch" if group is None or group.rank() else "triton", group, folder)
+
+
+if "triton" in usable("coral"):
+    for op, shape in ("coral", (41, 4)), ("match_infonce", (21, 7)), ("infonce", (21, 7)):
+        CASES[f"{op}-one kernel failed"] = partial(one_kernel_failed_case, op, *shape)
 for backend in usable("infonce"):
     CASES[f"learnt tau-{backend}"] = partial(loss_case, "infonce, learnt tau", 21, 7, 8, backend)
 for op in ("match_infonce", "infonce", "supcon", "mmd", "coral", "match_distance", "irm_penalty", "vrex_penalty"):

@@ -5,6 +5,8 @@ from importlib.util import find_spec
 
 import torch
 
+from fastdg._shared import _verdicts
+
 from .. import tensor_cores
 from . import card, ledger
 from .places import HOST, place_of, tensors_in
@@ -78,6 +80,8 @@ def _install_triton():
 
 
 def install():
+    # The interpreter would take minutes over a real card's trials.
+    _verdicts.FEW, _verdicts.MANY, _verdicts.WIDE = 48, 96, 48
     if find_spec("triton"):
         _install_triton()
     if find_spec("fastdg._C"):

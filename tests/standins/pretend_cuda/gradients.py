@@ -1,8 +1,10 @@
 """Autograd makes gradients in C++, so each is given its place where it comes back into Python."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction, Function
+from torch.autograd.function import BackwardCFunction, Function, _SingleLevelFunction
 
 from .places import place_of, put, tensors_in
 
@@ -20,10 +22,10 @@ def register_hook(tensor, hook):
 
 
 def install():
-    forward, backward = vars(Function)["apply"], BackwardCFunction.apply
+    backward = BackwardCFunction.apply
     group = torch._C._group_tensors_by_device_and_dtype
 
-    def apply(cls, *args, **kwargs):
+    def apply(forward, cls, *args, **kwargs):
         result = forward.__get__(None, cls)(*args, **kwargs)
         outputs = result if isinstance(result, tuple) else (result,)
         for output in tensors_in(outputs):
@@ -39,6 +41,8 @@ def install():
         groups = group(*args, **kwargs)
         return {(place_of(tensors_in(found[0])[0]), dtype): found for (_, dtype), found in groups.items()}
 
-    Function.apply = classmethod(apply)
+    Function.apply = classmethod(partial(apply, vars(Function)["apply"]))
+    # The fused losses go past that one.
+    _SingleLevelFunction.apply = classmethod(partial(apply, vars(torch._C._FunctionBase)["apply"]))
     BackwardCFunction.apply = apply_backward
     torch._C._group_tensors_by_device_and_dtype = group_by_place
