@@ -76,7 +76,7 @@ def _implementation(backend: str) -> Callable[..., tuple[Tensor, Gradients]]:
     return in_torch.coral
 
 
-def _add_up(covariances: Tensor, width: int, group: "_ranks.Group") -> None:
+def _add_up(covariances: Tensor, width: int, group: "dist.ProcessGroup") -> None:
     """Triton's padding is left out, since a rank whose kernel failed its trial sends PyTorch's matrices."""
     unpadded = covariances[:, :width, :width] if covariances.dim() == 3 else covariances
     total = unpadded.contiguous()
