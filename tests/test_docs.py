@@ -99,6 +99,8 @@ def test_the_python_of_each_page_runs(page, readers_files, monkeypatch, request)
     monkeypatch.chdir(readers_files)
     monkeypatch.setitem(sys.modules, "wandb", mock.MagicMock())
     source = blocks("python", page)
+    if "approximate=True" in source:
+        pytest.importorskip("faiss")
     if "group.WORLD" in source:
         request.getfixturevalue("one_rank")
     exec(compile(source, page.name, "exec"), readers_names())

@@ -43,6 +43,8 @@ def mixed_table(in_its_own_folder):
 
 
 def experiment_of(case, **data):
+    if case in ("mixed", "molecule"):
+        pytest.importorskip("rdkit")
     own, model = CASES[case]
     return fastdg.Experiment(own | {"test_domains": ["c"]} | data, model, "erm", {"epochs": 1, "device": "cpu"})
 

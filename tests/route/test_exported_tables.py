@@ -57,6 +57,7 @@ def test_raw_columns_with_gaps_and_strangers(learner, label):
 
 
 def test_texts_molecules_and_vectors_by_the_manual():
+    pytest.importorskip("rdkit")
     frame, rng = pd.read_csv("texts.csv"), np.random.default_rng(0)
     frame["smiles"] = rng.choice(["CCO", "c1ccccc1N", "CC(=O)O"], len(frame))
     frame["spot"] = rng.normal(size=(len(frame), 3)).round(2).tolist()

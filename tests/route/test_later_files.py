@@ -1,5 +1,6 @@
 """`predict`, on files that are not quite like the training file."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -125,7 +126,8 @@ def test_strings_images_and_arrays_need_no_file():
     from_python("images", files)
     from_python("frozen-images", [Image.open(file) for file in files])
     from_python("text", pd.read_csv("texts.csv")["text"].tolist())
-    from_python("molecules", pd.read_csv("molecules.csv")["smiles"])
+    if find_spec("rdkit"):
+        from_python("molecules", pd.read_csv("molecules.csv")["smiles"])
     from_python("clock", np.load("clock.npz")["x"])
 
 

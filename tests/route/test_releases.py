@@ -18,6 +18,8 @@ RUNS, MANY, COMMON = (RECORDED[name] for name in ("RUNS", "MANY", "COMMON"))
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_predicts_what_it_did(name):
+    if name == "molecules":
+        pytest.importorskip("rdkit")
     found = predicted(f"{RELEASED / name} {RUNS[name][1]} --trust-code --device cpu")
     pd.testing.assert_frame_equal(found, pd.read_csv(RELEASED / f"{name}.predicted.csv"), atol=1e-3, check_dtype=False)
 
