@@ -177,7 +177,7 @@ def mmd(plan: Plan, x: Buffer, ids: Buffer, domains: int, gammas: tuple[float, .
     for part in _wide.blocks(range(padded), padded, side, True):
         grid, place = (part.height // tile.rows * ceil_div(part.length, span),), (*part[:3], span, side)
         plan.launch(pairs_kernel, grid, *copies, plan.loss, gammas, close, *out, *place, narrow, **tile.options())
-        if need_grad and not narrow:
+        if out[0] is not None and not narrow:
             _wide.multiply(plan, part, out[0], out[1], *y, pulls)
     if need_grad:
         last = pulls, *y, stats, plan.upstream, plan.gradient(count, width), count, width, spans, padded, depth, columns
