@@ -45,7 +45,7 @@ def run(kind: Kind, device: torch.device) -> str:
     except RuntimeError as error:
         raise _backends.Undecided(str(error)) from error
     thread.join()
-    if isinstance(verdict := outcome.pop(), Exception):
+    if isinstance(verdict := outcome[0], Exception):  # After a kernel's crash, putting things back may fail too.
         raise _backends.Undecided(f"{type(verdict).__name__}: {verdict}")
     _verdicts.store(kind, device, verdict)
     return verdict
