@@ -72,12 +72,6 @@ def product_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if INTERPRETING and dtype == torch.bfloat16 else dtype
 
 
-def gradient_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Bfloat16 has float32's range, so its gradient can be rounded before the upstream gradient scales it. Float16's
-    would vanish before a gradient scaler reached it."""
-    return product_dtype(dtype) if dtype == torch.bfloat16 else torch.float32
-
-
 def takes_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
@@ -85,14 +79,6 @@ def takes_tf32() -> bool:
 def precision(dtype: torch.dtype) -> str:
     """`input_precision` for `tl.dot`. Three TF32 products give float32's accuracy on tensor cores."""
     return "tf32x3" if dtype == torch.float32 and not takes_tf32() else "tf32"
-
-
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b` in float32, by cuBLAS."""
-    with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
-        if a.is_cuda and a.dtype != torch.float32:
-            return torch.mm(a, b, out_dtype=torch.float32)
-        return torch.mm(a.float(), b.float())
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *args: Any, **options: Any) -> Any:

@@ -77,13 +77,21 @@ def test_result_can_be_changed_in_place(name, backend, device):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_no_gradient_is_computed_where_none_is_wanted(name, backend, device, mode, monkeypatch):
     x, loss, reference = problem(name, device, backend)
-    outputs = []
-    monkeypatch.setattr("torch.autograd.function.FunctionCtx.save_for_backward", lambda _, *two: outputs.append(two))
+    allocated, new_empty = [], torch.Tensor.new_empty
+
+    def watched(*args, **options):
+        allocated.append(made := new_empty(*args, **options))
+        return made
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", watched)
     with mode():
         value = loss(x)
-    assert not value.requires_grad and [grad.numel() for _, grad in outputs] == [0] * (
-        (name, backend) != ("match_distance", "torch")
-    )
+    without = sum(made.nbytes for made in allocated)
+    assert not value.requires_grad
+    if backend != "torch":  # That allocates in other ways too.
+        allocated.clear()
+        loss(x).backward()
+        assert sum(made.nbytes for made in allocated) >= without + x.nbytes
     assert_near(value, reference(x.detach().double()), 1e-4)
 
 
