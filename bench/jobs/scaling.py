@@ -94,7 +94,7 @@ def _released_assignment(folder: Path) -> Any:
     (file := folder / "released.py").write_bytes(source.replace(b"fastdg._", b"fastdg._shared._"))
     assign = runpy.run_path(str(file))["assign"]
     return lambda queries, candidates, _: assign(
-        *(p.take(torch.arange(p.count)) for p in (queries, candidates)), "torch"
+        *(p.take(p.places) for p in (queries, candidates)), "torch"
     )
 
 

@@ -16,6 +16,7 @@ from fastdg.data.loading import Loader
 from fastdg.encoding.kinds import ENCODERS, Encoded
 from fastdg.encoding.statistics import MAX_SAMPLES
 from fastdg.encoding.text import FOR_ENGLISH, encoder_for
+from fastdg.experiment import match_cost
 from fastdg.experiment.members import USUAL_MEMBERS
 from fastdg.experiment.method_choice import DEFAULT_METHOD, setting_key
 from fastdg.experiment.schema import HDUVAParts, Training
@@ -105,7 +106,7 @@ def resolve(experiment: S, task: Encoded) -> S:
             usual = {"contrastive_batch_size": min(max(64, rows), 128)} | usual
         if len(task.train) > LARGE:
             usual = {"contrastive_epochs": 2} | usual
-    if experiment.method.kind is MatchDG and _balances(experiment, task):
+    if experiment.method.kind is MatchDG and _balances(experiment, task, model, training["batch_size"] or 16):
         usual = {"matching": "balanced"} | usual
     method = experiment.method.settings.complete() | usual | dict(experiment.method.settings)
     return experiment.updated(
@@ -116,9 +117,14 @@ def resolve(experiment: S, task: Encoded) -> S:
     )
 
 
-def _balances(experiment: Setup, task: Encoded) -> bool:
+def _balances(experiment: Setup, task: Encoded, model: dict[str, Any], rows_a_step: int) -> bool:
     """Balanced matching is mostly the better, and takes several searches' time."""
-    return len(task.train) <= LARGE and not (experiment.method.settings.approximate or experiment.data.encoding_version)
+    if experiment.method.settings.approximate or experiment.data.encoding_version:
+        return False
+    if len(task.train) <= LARGE:
+        return True
+    shape, device = list(task.encoder.shape), task.context.runtime.device
+    return match_cost.is_cheap(task.train, _trained_network(model), shape, rows_a_step, device)
 
 
 def nothing_to_match(task: Encoded) -> bool:

@@ -1,29 +1,32 @@
 """Matching under the constraint that candidates are used about equally."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
-from functools import partial
-from itertools import groupby, islice
+import sys
+from collections.abc import Callable, Iterator
+from functools import reduce
+from itertools import accumulate, chain, groupby, islice, pairwise
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from fastdg._shared import _backends, _checks
-from fastdg._shared._numeric import strip_rows, unit_rows, widened
+from fastdg._shared._numeric import sent, strip_rows, unit_rows, widened
 from fastdg._shared._tensors import outside_transforms
-from fastdg.matching import _assign
-from fastdg.matching._assign import assign_each, to_device
+from fastdg.matching._assign import SMALL, assign_each, is_small
 from fastdg.matching._blocks import block_rows
-from fastdg.matching._groups import Groups, Search
-from fastdg.matching._shortlists import LazyPoints, assign_large
+from fastdg.matching._groups import Groups, expand
+from fastdg.matching._prices import LazyPoints, assign_large
 from fastdg.matching._source import Source
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 LIKENESS_SAMPLES = 1024
+BATCH_VALUES = {"cpu": 1 << 24, "cuda": 1 << 26}  # of features and cosines, in the classes that are matched together
+EDGE_VALUES = 128  # A sample's edges take as much memory as so many of its features.
+
+Class = list[list[int]]  # Its rows of `Groups.segments`.
+Take = Callable[[Tensor | slice], Tensor]  # The rows at these places of a batch.
 
 
 @outside_transforms
@@ -53,137 +56,125 @@ def match_balanced(
     source = Source(features, labels, domains, group, device)
     source.require_finite()
     source.narrow(width, generator)
-    most = math.inf if memory_gib is None else block_rows(_checks.positive("memory_gib", memory_gib), features.shape[1])
+    most = (
+        sys.maxsize if memory_gib is None else block_rows(_checks.positive("memory_gib", memory_gib), features.shape[1])
+    )
     backend = _backends.choose("match_balanced", backend, source.device)
-    # Grouping reads many sizes, and on a GPU each would be a wait.
-    groups = Groups.of(*torch.stack([source.labels, source.domains]).cpu())
-    groups = replace(groups, order=to_device(groups.order, source.device), table=to_device(groups.table, source.device))
-    fitting = []
-    for searches in _classes(groups):
-        if sum(len(members) for members in _members(searches)) <= most:
-            fitting.append(searches)
-        else:  # Every rank helps to fetch each block, and so they all do the same work.
-            with torch.autocast(source.device.type, enabled=False):
-                _match_in_blocks(source, searches, max(int(most) // 2, 1), backend)
-    for batch in _batches(fitting, source, most):
-        own: list[list[Search]] = []
-        points: list[list[Tensor]] = []
-        for rank in range(min(source.world, len(batch))):  # All ranks help to fetch a share, and one matches it.
-            share = batch[rank :: source.world]
-            members = [group for searches in share for group in _members(searches)]
-            fetched = source.fetch(torch.cat(members)).split([len(group) for group in members])
-            if rank == source.rank:
-                directions = map(_directions, fetched)
-                own, points = share, [list(islice(directions, len(searches) + 1)) for searches in share]
-        with torch.autocast(source.device.type, enabled=False):
-            _match_classes(own, points, backend)
-    return source.merged(groups.table)
+    groups = Groups.of(*torch.stack([source.labels, source.domains]).cpu())  # On a GPU, each size would be a wait.
+    table = sent(groups.table, source.device)
+    with torch.autocast(source.device.type, enabled=False):
+        for shares, fits in _batches(groups, source, most):
+            # All ranks help to fetch each share. One matches it or, if it comes a block at a time, they all do.
+            batches = (_Batch(source, groups.order, share, most, fits) for share in shares)
+            for batch in [batch for rank, batch in enumerate(batches) if rank == source.rank or not fits]:
+                batch.match(table, backend)
+    return source.merged(table)
 
 
-def _members(searches: list[Search]) -> list[Tensor]:
-    """A class's samples in each domain, the base first."""
-    return [searches[0].queries, *(search.candidates for search in searches)]
-
-
-def _classes(groups: Groups) -> Iterator[list[Search]]:
-    starts = groups.segments[:, 0].tolist()  # The searches of one class have the same queries.
-    for _, run in groupby(zip(starts, groups.searches(), strict=True), lambda pair: pair[0]):
-        yield [search for _, search in run]
-
-
-def _batches(classes: list[list[Search]], source: Source, most_rows: float) -> Iterator[list[list[Search]]]:
-    """Classes to match side by side: one for each rank, and more while their features and costs fit in a strip."""
-    limit = source.world * min(strip_rows(1, source.device), most_rows * source.features.shape[1])
-    batch, total = list[list[Search]](), 0
-    for searches in classes:
-        costs = min(2 * len(searches[0].queries) ** 2, _assign.SMALL)
-        size = sum(map(len, _members(searches))) * source.features.shape[1] + costs
+def _batches(groups: Groups, source: Source, most: int) -> Iterator[tuple[list[list[Class]], bool]]:
+    """Classes to match side by side, dealt out to the ranks, and whether they fit in `most` rows."""
+    width, batch, total = source.features.shape[1], list[Class](), 0
+    limit = source.world * min(BATCH_VALUES.get(source.device.type, 1 << 24), most * width)
+    classes = [list(run) for _, run in groupby(groups.segments.tolist(), lambda segment: segment[0])]
+    for own in sorted(classes, key=len, reverse=True):  # So the classes that have a further turn come first.
+        if (rows := own[0][1] + sum(segment[3] for segment in own)) > most:
+            yield [[own]], False
+            continue
+        size = rows * width + min(2 * own[0][1] ** 2, SMALL)
         if len(batch) >= source.world and total + size > limit:
-            yield batch
+            yield [batch[rank :: source.world] for rank in range(source.world)], True
             batch, total = [], 0
-        batch.append(searches)
+        batch.append(own)
         total += size
-    if batch:
-        yield batch
+    yield [batch[rank :: source.world] for rank in range(min(source.world, len(batch)))], True
 
 
-def _directions(points: Tensor) -> Tensor:
-    points = widened(points) - widened(points[:1])  # First, so that the mean's rounding does not grow with an offset.
-    return unit_rows(points - points.mean(0))[0].float().contiguous()
+class _Batch:
+    """Groups laid end to end: each class's base, and then the others. What does not fit is made anew at each use."""
+
+    def __init__(self, source: Source, order: Tensor, classes: list[Class], most: int, fits: bool) -> None:
+        layout = [[*own[0][:2], *own[0][4:]] for own in classes] + [segment[2:] for own in classes for segment in own]
+        starts, sizes, first_rows, columns = order.new_tensor(layout).T
+        owner, place = expand(sizes)
+        ids = torch.stack([order[starts[owner] + place], owner, first_rows[owner] + place, columns[owner]])
+        samples, self.owner, self.rows, self.columns = sent(ids, source.device)
+        spans = (range(*ends) for ends in pairwise(accumulate(sizes.tolist(), initial=0)))
+        self.bases, self.others = list(islice(spans, len(classes))), [list(islice(spans, len(own))) for own in classes]
+        width, self.samples, self.fits = source.features.shape[1], samples, fits
+        self.block, self.strip = len(owner) if fits else most // 2, min(strip_rows(width, source.device), most // 2)
+        self.home = source.device if len(owner) * (width + EDGE_VALUES) <= most * width else "cpu"  # of the edges
+        # At a quarter of their size, no difference of features overflows.
+        self.features = self._kept(lambda at: widened(source.fetch(samples[at])).div_(4), len(owner))
+
+    def match(self, table: Tensor, backend: str) -> None:
+        """The domains most like the base go first, and each is matched to the mean of its row so far. So a far domain
+        is reached by way of the near ones. All classes take each turn together, and so share its wait for the device.
+        """
+        points = self._directions()
+        del self.features
+        orders, terms = self._most_alike_first(points), [points]
+        for turn in range(len(orders[0])):
+            due = [(base, order[turn]) for base, order in zip(self.bases, orders, strict=True) if turn < len(order)]
+            count = due[-1][0].stop
+            total = self._kept(_sum_of(terms), count)
+            chosen = self._assign(self._kept(_unit(total), count), points, due, backend)
+            table[self.rows[:count], self.columns[chosen]] = self.samples[chosen]
+            terms = [*([total] if self.fits else terms), _chosen(points, chosen)]
+
+    def _kept(self, take: Take, count: int) -> Take:
+        return torch.cat(list(_pieces(take, range(count), self.strip))).__getitem__ if self.fits else take
+
+    def _directions(self) -> Take:
+        features, centres = self.features, []
+        for span in (*self.bases, *(span for spans in self.others for span in spans)):
+            first = features(
+                slice(span.start, span.start + 1)
+            )  # So that the mean's rounding does not grow with an offset.
+            means = [(some - first).div_(len(span)).sum(0) for some in _pieces(features, span, self.block)]
+            centres += [first[0], sum(means[1:], means[0])]
+        firsts, mean = torch.stack(centres[::2]), torch.stack(centres[1::2])
+        centred = _unit(lambda at: (features(at) - firsts[self.owner[at]]).sub_(mean[self.owner[at]]))
+        return self._kept(centred, len(self.owner))
+
+    def _most_alike_first(self, points: Take) -> list[list[range]]:
+        """By the sum, over some of the base's samples, of the cosine to the most similar candidate."""
+        sums = []
+        for base, spans in zip(self.bases, self.others, strict=True):
+            if len(spans) > 1:  # The other classes come last.
+                some = points(slice(base.start, base.stop, -(-len(base) // min(self.block, LIKENESS_SAMPLES))))
+                step = min(self.block, strip_rows(len(some), some.device))
+                peaks = ([(some @ c.T).amax(1) for c in _pieces(points, span, step)] for span in spans)
+                sums.append(torch.stack([reduce(torch.maximum, own) for own in peaks]).sum(1))
+        likeness = dict(zip(chain(*self.others), torch.cat(sums).tolist() if sums else [], strict=False))
+        return [sorted(spans, key=lambda span: -likeness.get(span, 0)) for spans in self.others]
+
+    def _assign(self, rows: Take, points: Take, due: list[tuple[range, range]], backend: str) -> Tensor:
+        """The place in the batch of each row's match."""
+
+        def lazy(take: Take, span: range) -> LazyPoints:
+            places = torch.arange(span.start, span.stop, device=self.home)
+            return LazyPoints(places, lambda at: take(sent(at, self.owner.device)), self.block)
+
+        small = [pair for pair in due if self.fits and is_small(*map(len, pair))]
+        cosines = [points(slice(span.start, span.stop)) @ rows(slice(base.start, base.stop)).T for base, span in small]
+        found = dict(zip(small, assign_each(cosines), strict=True))
+        for base, span in due:
+            if (base, span) not in found:
+                found[base, span] = assign_large(lazy(rows, base), lazy(points, span), backend).cpu()
+        return sent(torch.cat([found[base, span] + span.start for base, span in due]), self.owner.device)
 
 
-def _match_classes(classes: list[list[Search]], points: list[list[Tensor]], backend: str) -> None:
-    """Fill in each class's searches from its `points`: those of the base, and then of each search's candidates.
-
-    The domains most like the base go first, and each is matched to the mean of its row so far. So a far domain is
-    reached by way of the near ones. All classes take each turn together, and so share its wait for the device.
-    """
-    rows, others = [own[0].clone() for own in points], [own[1:] for own in points]
-    orders = _most_alike_first(points)
-    for turn in range(max(map(len, orders), default=0)):
-        due = [(c, order[turn]) for c, order in enumerate(orders) if turn < len(order)]
-        small = [(c, k) for c, k in due if _assign.is_small(len(rows[c]), len(others[c][k]))]
-        found = dict(zip(small, assign_each([(unit_rows(rows[c])[0], others[c][k]) for c, k in small]), strict=True))
-        for c, k in due:
-            if (places := found.get((c, k))) is None:
-                places = assign_large(_held(unit_rows(rows[c])[0]), _held(others[c][k]), backend)
-                places = to_device(places, rows[c].device)
-            rows[c] += others[c][k][places]
-            classes[c][k].matches.copy_(classes[c][k].candidates[places])
+def _pieces(take: Take, span: range, step: int) -> Iterator[Tensor]:
+    return (take(slice(at, min(at + step, span.stop))) for at in span[::step])
 
 
-def _held(points: Tensor) -> LazyPoints:
-    return LazyPoints(len(points), lambda places: points.index_select(0, to_device(places, points.device)), len(points))
+def _unit(take: Take) -> Take:
+    return lambda at: unit_rows(take(at))[0].float()
 
 
-def _match_in_blocks(source: Source, searches: list[Search], block: int, backend: str) -> None:
-    """The same for a class that does not fit. A point is fetched and made again whenever it is needed."""
-    members = _members(searches)
-    directions = [_directions_of(source, group, block) for group in members]
-    some = directions[0](members[0][:: -(-len(members[0]) // min(block, LIKENESS_SAMPLES))])
-    likeness = []
-    for own, group in zip(directions[1:], members[1:], strict=True):
-        likeness.append(float(_likeness(some, map(own, group.split(block)))) if len(searches) > 1 else 0.0)
-    columns = [(directions[0], members[0])]
-
-    def row_so_far(places: Tensor) -> Tensor:
-        places, (first, base) = to_device(places, source.device), columns[0]
-        total = first(base[places])
-        for own, matches in columns[1:]:
-            total += own(matches[places])
-        return unit_rows(total)[0]
-
-    def candidate(k: int, places: Tensor) -> Tensor:
-        return directions[k + 1](members[k + 1][to_device(places, source.device)])
-
-    for k in sorted(range(len(searches)), key=likeness.__getitem__, reverse=True):
-        candidates = LazyPoints(len(members[k + 1]), partial(candidate, k), block)
-        places = assign_large(LazyPoints(len(members[0]), row_so_far, block), candidates, backend)
-        searches[k].matches.copy_(members[k + 1][to_device(places, source.device)])
-        columns.append((directions[k + 1], searches[k].matches))
+def _chosen(take: Take, places: Tensor) -> Take:
+    return lambda at: take(places[at])
 
 
-def _directions_of(source: Source, group: Tensor, block: int) -> Callable[[Tensor], Tensor]:
-    """As `_directions`, for any of the group's samples."""
-    first = widened(source.fetch(group[:1]))
-    mean = sum((widened(source.fetch(some)) - first).sum(0) for some in group.split(block)) / len(group)
-    return lambda samples: unit_rows(widened(source.fetch(samples)) - first - mean)[0].float()
-
-
-def _most_alike_first(points: list[list[Tensor]]) -> list[list[int]]:
-    """For each class, the order in which to match its domains after the base."""
-    sums = [_likeness(base, [candidates]) for base, *others in points if len(others) > 1 for candidates in others]
-    values = iter(torch.stack(sums).tolist() if sums else [])
-    orders = []
-    for _, *others in points:
-        likeness = list(islice(values, len(others))) if len(others) > 1 else [0.0]
-        orders.append(sorted(range(len(others)), key=likeness.__getitem__, reverse=True))
-    return orders
-
-
-def _likeness(base: Tensor, candidates: Iterable[Tensor]) -> Tensor:
-    """The sum, over some of the base's samples, of the cosine to the most similar candidate."""
-    some = base[:: -(-len(base) // LIKENESS_SAMPLES)]
-    blocks = (block for part in candidates for block in part.split(strip_rows(len(some), base.device)))
-    peaks = [(some @ block.T).amax(1) for block in blocks]
-    return torch.stack(peaks).amax(0).sum()
+def _sum_of(terms: list[Take]) -> Take:
+    return lambda at: reduce(torch.add, (term(at) for term in terms))

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 
 import fastdg
 from fastdg import reference
-from fastdg.matching import _assign, k_nearest
+from fastdg.matching import _assign, _prices
 from fastdg.matching._source import Source
 
 pytest.importorskip("scipy")
@@ -93,8 +95,58 @@ def test_a_class_that_does_not_fit_is_fetched_a_block_at_a_time(count, monkeypat
 
 
 def test_a_large_group_costs_few_searches(monkeypatch):
-    pairs, search = [], k_nearest.search
-    monkeypatch.setattr(k_nearest, "search", lambda q, c, *rest: pairs.append(len(q) * len(c)) or search(q, c, *rest))
+    pairs, search = [], _prices.search_blocks
+
+    def counting(queries, blocks, *rest):
+        blocks = list(blocks)
+        pairs.extend(len(queries) * len(keys) for _, keys in blocks)
+        return search(queries, iter(blocks), *rest)
+
+    monkeypatch.setattr(_prices, "search_blocks", counting)
     labels, domains = torch.zeros(5000).long(), torch.arange(5000) % 2
     assert_balanced(fastdg.match_balanced(randn(5000, 16), labels, domains), labels, domains)
     assert 0 < sum(pairs) < 3.5 * 2500**2
+
+
+@given(st.integers(8, 60), st.integers(1, 3), st.integers(0, 16), st.integers(2, 6), st.integers(0, 99))
+def test_few_left_over_still_get_the_best_assignment(candidates, each, over, width, seed):
+    count = candidates * (each + 1) + over
+    features, labels, domains = (
+        randn(count, width, seed=seed),
+        torch.zeros(count).long(),
+        torch.arange(count) < candidates,
+    )
+    table = fastdg.match_balanced(features, labels, domains.long())
+    assert_balanced(table, labels, domains.long())
+    best = reference.match_balanced(features.double(), labels, domains.long())
+    assert similarity(features, table) == pytest.approx(similarity(features, best), abs=1e-6)
+
+
+@pytest.mark.parametrize("memory_gib", [None, 1e-5])
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.float32, 2.0**126), (torch.float64, 2.0**1022)])
+def test_the_largest_features_are_matched_as_small_ones_are(dtype, scale, memory_gib):
+    features, ids = randn(300, 6).clamp(-3, 3).to(dtype), (randint(2, 300, seed=1), randint(3, 300, seed=2))
+    huge, small = (fastdg.match_balanced(x, *ids, memory_gib=memory_gib) for x in (features * scale, features))
+    assert torch.equal(huge, small)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_small_classes_are_solved_on_as_many_threads_as_torch_has(threads, monkeypatch):
+    seen, together, best = set(), threading.Barrier(threads, timeout=60), _assign._best
+
+    def meeting(cosines):
+        seen.add(threading.get_ident())
+        together.wait()
+        return best(cosines)
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(_assign, "_best", meeting)
+    fastdg.match_balanced(randn(120, 4), torch.arange(120) % 6, torch.arange(120) // 60)
+    assert len(seen) == threads
+
+
+def test_prices_do_not_depend_on_the_order_of_a_sum():
+    values, groups, order = randn(5000), randint(7, 5000, seed=1), randn(5000, seed=2).argsort()
+    sums = _prices._logsumexp(values, groups, 7)
+    assert torch.equal(sums, _prices._logsumexp(values[order], groups[order], 7))
+    torch.testing.assert_close(sums, torch.stack([values[groups == group].logsumexp(0) for group in range(7)]))

@@ -11,7 +11,7 @@ from standins import pretend_cuda
 
 import fastdg
 from fastdg._shared import _backends
-from fastdg.matching import balanced, nearest
+from fastdg.matching import _assign, _prices, balanced, nearest
 
 
 @pytest.mark.parametrize("classes", [2, 10])
@@ -21,8 +21,21 @@ def test_balanced_matching_waits_once_a_domain_whatever_the_classes(classes, cou
     with counted() as counts:
         table = fastdg.match_balanced(*on_gpu)
     assert len(counts.waits) <= 5 + 5, counts.waits
-    monkeypatch.setattr(balanced, "strip_rows", lambda columns, device: 7)  # a class at a time
+    monkeypatch.setitem(balanced.BATCH_VALUES, "cpu", 7)  # a class at a time
     assert table.is_cuda and torch.equal(table.cpu(), fastdg.match_balanced(*inputs))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+@pytest.mark.parametrize(("memory_gib", "home"), [(None, "cuda"), (1e-4, "cpu"), (1e-5, "cpu")])
+def test_a_large_groups_edges_stay_on_the_device_if_they_fit(memory_gib, home, device, monkeypatch):
+    homes, take = set(), _prices._take
+    monkeypatch.setattr(_assign, "SMALL", 400)
+    monkeypatch.setattr(
+        _prices, "_take", lambda *tensors: homes.update(x.device.type for x in tensors) or take(*tensors)
+    )
+    inputs = [x.to(device) for x in (randn(200, 8), torch.zeros(200).long(), torch.arange(200) % 2)]
+    first, second = (fastdg.match_balanced(*inputs, backend="torch", memory_gib=memory_gib).cpu() for _ in range(2))
+    assert homes == {home} and torch.equal(first, second) and len(first.unique()) == 200
 
 
 MATCHINGS = {
