@@ -7,6 +7,7 @@ import re
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,15 +33,20 @@ def measure(row: Row, benchmark: Any, tiny: bool) -> dict[str, Any]:
     _backends.used.clear()
     ours = problem.ours()
     backend = ", ".join(sorted(set(_backends.used.values()))) or "-"
-    sides, missing = verified(row.sides(problem), problem, ours)
+    checked = verified(row.sides(problem), problem, ours, row.device)
+    sides = checked.sides
     del ours
     record: dict[str, Any] = {
         "shape": problem.shape,
         "backend": backend,
-        "baselines_not_run": missing,
+        "baselines_not_run": checked.missing,
     }
+    if checked.wrong_rows:
+        record["wrong_rows"] = checked.wrong_rows
     if row.goals:
-        record["seconds"] = interleaved(sides, row.device, benchmark, tiny, bool(row.sweep), row.min_rounds)
+        quick = {name: side for name, side in sides.items() if name not in row.slow}
+        record["seconds"] = interleaved(quick, row.device, benchmark, tiny, bool(row.sweep), row.min_rounds)
+        record["seconds"] |= {name: _single(checked.seconds[name]) for name in sides if name in row.slow}
     if row.sweep:
         record["sweep"] = row.sweep
     elif row.goals and problem.work and not tiny:
@@ -95,20 +101,51 @@ def forget() -> None:
         torch.cuda.empty_cache()
 
 
-def verified(sides: dict[str, Side], problem: Problem, ours: Any) -> tuple[dict[str, Side], dict[str, str]]:
-    """The sides that can run here, each warmed up and checked against ours, and why the others cannot."""
-    missing = {}
+@dataclass
+class Checked:
+    sides: dict[str, Side] = field(default_factory=dict)  # those that can run here
+    missing: dict[str, str] = field(default_factory=dict)  # why the others cannot
+    seconds: dict[str, float] = field(default_factory=dict)  # of each baseline's checked call
+    wrong_rows: dict[str, float] = field(default_factory=dict)
+
+
+def verified(sides: dict[str, Side], problem: Problem, ours: Any, device: str) -> Checked:
+    """Warm each side up, and check it against ours."""
+    checked = Checked()
     assert all(part.isfinite().all() for part in (ours if isinstance(ours, tuple) else [ours])), "not finite"
+    if problem.wrong_rows:
+        checked.wrong_rows["fastdg"] = share = problem.wrong_rows(ours)
+        assert not share, f"fastdg and float64 disagree in {share:.2%} of the rows"
     for name, side in sides.items():
         try:
             if side is not problem.ours:
                 for _ in range(3 if name.endswith(GRAPHED) else 1):  # It warms up, records, and only then replays.
-                    problem.verify(ours, side())
+                    theirs, checked.seconds[name] = _timed(side, device)
+                    if name not in problem.inexact:
+                        problem.verify(ours, theirs)
+                if problem.wrong_rows:
+                    checked.wrong_rows[name] = problem.wrong_rows(theirs)
+                del theirs
+            checked.sides[name] = side
         except NotRun as reason:
-            missing[name] = str(reason)
+            checked.missing[name] = str(reason)
         except AssertionError as error:
             raise AssertionError(f"fastdg and {name} disagree: {error}") from error
-    return {name: side for name, side in sides.items() if name not in missing}, missing
+    return checked
+
+
+def _timed(side: Side, device: str) -> tuple[Any, float]:
+    """One call's answer and its seconds."""
+    if device == "cuda":
+        torch.cuda.synchronize()
+    start, answer = time.perf_counter(), side()
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return answer, time.perf_counter() - start
+
+
+def _single(seconds: float) -> dict[str, float]:
+    return {"q1": seconds, "median": seconds, "q3": seconds, "rounds": 1}
 
 
 def interleaved(
@@ -122,17 +159,9 @@ def interleaved(
         if device == "cuda":
             torch.cuda.synchronize()
 
-    def once(side: Side) -> float:
-        sample(side, 0)
-        start = time.perf_counter()
-        sample(side, 1)
-        return time.perf_counter() - start
-
-    costs = [once(side) for side in sides.values()]
+    costs = [_timed(side, device)[1] for side in sides.values()]
     if (brief or min_rounds == 1) and sum(costs) > ROW_SECONDS[device]:
-        return {
-            name: {"q1": cost, "median": cost, "q3": cost, "rounds": 1} for name, cost in zip(sides, costs, strict=True)
-        }
+        return dict(zip(sides, map(_single, costs), strict=True))
     calls = [1 if tiny else max(1, int(SAMPLE_SECONDS / cost)) for cost in costs]
     fitting = int((SWEEP_SECONDS if brief else ROW_SECONDS[device]) / sum(max(cost, SAMPLE_SECONDS) for cost in costs))
     rounds = TINY_ROUNDS if tiny else min(max(fitting, min_rounds), MAX_ROUNDS)

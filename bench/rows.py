@@ -29,6 +29,8 @@ class Problem:
     baselines: Mapping[str, Side]  # "dense/eager" and "dense/compiled" are forms of "dense": the fastest one counts
     verify: Callable[[Any, Any], None]  # given our answer and a baseline's, raises if they differ
     work: tuple[float, float] | None = None  # the fewest bytes to move and operations to do, for the floor
+    wrong_rows: Callable[[Any], float] | None = None  # the share of an answer's rows that are not float64's
+    inexact: tuple[str, ...] = ()  # baselines that are held to no answer: their `wrong_rows` stand beside their time
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,9 @@ class Row:
     memory_goal: str | None = None  # if given, extra memory is measured too
     sweep: tuple[int, int] | None = None  # its N and D, in a row of the sweep
     min_rounds: int = 5  # more where the goal is a difference of a few per cent; with 1, a slow row is timed only once
+    slow: tuple[
+        str, ...
+    ] = ()  # baselines that compile nothing and take many seconds: the checked call is the timed one
 
     @property
     def id(self) -> str:

@@ -17,7 +17,7 @@ from bench import measure
 from bench.ops import all_rows
 from bench.rows import GRAPHED, NotRun
 
-COMPILING = ("fastdg", "compiled", GRAPHED, "FlexAttention")  # how the names of the sides that compile end
+COMPILING = ("fastdg", "compiled", GRAPHED, "FlexAttention", "FlashLib")  # how the names of compiling sides end
 BYTES_EACH = 4 << 30  # of the card, for a process. Most sides take far less, and a few a little more.
 OUT_OF_MEMORY = "out of memory"
 

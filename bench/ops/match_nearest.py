@@ -137,16 +137,12 @@ def clustered(clusters: int, device: str, tiny: bool) -> Problem:
     return Problem(shape, partial(exact, approximate=True), {"our exact search": exact}, recalls)
 
 
-def row(device: str, shape: tuple[int, int], classes: int, k: int, faiss: float, cdist: float | None) -> Row:
-    build = partial(gaussian, *shape, classes, k)
-    return Row(
-        "match_nearest",
-        device,
-        "x".join(map(str, shape)),
-        build,
-        {"FAISS loop": faiss, "cdist loop": cdist, "addmm loop": None},
-    )
+def row(device: str, shape: tuple[int, int], classes: int, k: int, goals: dict[str, float | None]) -> Row:
+    build, rounds = partial(gaussian, *shape, classes, k), 3 if device == "cuda" else 5
+    return Row("match_nearest", device, "x".join(map(str, shape)), build, goals, min_rounds=rounds)
 
+
+LOOPS = ("FAISS loop", "cdist loop", "addmm loop")
 
 ROWS = [
     Row(
@@ -156,11 +152,12 @@ ROWS = [
         pacs,
         {"loops": 50, "FAISS loop": 1, "cdist loop": 1, "addmm loop": None, OUR_TORCH: None},
     ),
-    row("cpu", (500_000, 256), 345, 5, faiss=3, cdist=3),
-    row("cpu", (120_000, 128), 2, 3, faiss=2, cdist=2),
+    row("cpu", (500_000, 256), 345, 5, {"FAISS loop": 3, "cdist loop": 3, "addmm loop": None}),
+    row("cpu", (120_000, 128), 2, 3, {"FAISS loop": 2, "cdist loop": 2, "addmm loop": None}),
     Row("match_nearest", "cpu", "approximate", partial(clustered, 1000), {"our exact search": 10}),
     Row("match_nearest", "cpu", "approximate-broad", partial(clustered, 200), {"our exact search": None}),
     Row("match_nearest", "cuda", "approximate", partial(clustered, 1000), {"our exact search": None}),
-    row("cuda", (600_000, 512), 345, 5, faiss=5, cdist=5),
-    row("cuda", (300_000, 1024), 2, 3, faiss=1, cdist=None),
+    row("cuda", (600_000, 512), 345, 5, dict.fromkeys(LOOPS, 20)),
+    row("cuda", (300_000, 1024), 2, 3, dict.fromkeys(LOOPS, 10)),
+    row("cuda", (10_000_000, 128), 345, 5, {"addmm loop": None}),
 ]

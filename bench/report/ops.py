@@ -14,6 +14,16 @@ def _time(seconds: dict[str, float]) -> str:
     return f"{median} {unit} ({q1} to {q3})"
 
 
+def _wrong(row: dict[str, Any], side: str) -> str:
+    """To follow the side's time. Nothing where it was exact."""
+    share = row.get("wrong_rows", {}).get(side)
+    return f", {share:.2%} of rows wrong" if share else ""
+
+
+def _time_of(row: dict[str, Any], side: str) -> str:
+    return _time(row["seconds"][side]) + _wrong(row, side)
+
+
 def forms(baseline: str, by_side: dict[str, Any]) -> dict[str, Any]:
     return {side: figure for side, figure in by_side.items() if side.split("/")[0] == baseline}
 
@@ -28,7 +38,7 @@ def speed_ups(row: dict[str, Any]) -> dict[str, float]:
 
 def in_brief(row: dict[str, Any]) -> str:
     """One line, for whoever watches a run."""
-    parts = [f"{side} {1e3 * figures['median']:.3g} ms" for side, figures in row.get("seconds", {}).items()]
+    parts = [f"{side} {1e3 * own['median']:.3g} ms{_wrong(row, side)}" for side, own in row.get("seconds", {}).items()]
     parts += [f"{side} {size / 2**20:,.0f} MiB" for side, size in row.get("extra_bytes", {}).items()]
     ratios = [
         f"{ratio:.2f}x {side} (goal {row['goals'][side.split('/')[0]] or 'none'})"
@@ -41,7 +51,7 @@ def _speed_lines(row: dict[str, Any]) -> Iterator[list[str]]:
     """Only the first names the op."""
     start = [f"`{row['op']}`", row["shape"], row["backend"], _time(row["seconds"]["fastdg"])]
     ends = [
-        [side.replace("/", ", "), _time(row["seconds"][side]), f"**{ratio:.{2 if ratio < 10 else 0}f}x**"]
+        [side.replace("/", ", "), _time_of(row, side), f"**{ratio:.{2 if ratio < 10 else 0}f}x**"]
         for side, ratio in speed_ups(row).items()
     ]
     ends += [[side.replace("/", ", "), f"not run: {why}", ""] for side, why in row["baselines_not_run"].items()]

@@ -13,7 +13,7 @@ from tooling import hungry
 
 from bench import gpu_check, measure, report, results, scale, tune, warm_up
 from bench.ops import all_rows, match_nearest
-from bench.rows import NotRun, Row
+from bench.rows import NotRun, Problem, Row
 
 FIXTURE = Path(__file__).with_name("ops-format-1.json")  # made-up figures
 
@@ -34,7 +34,8 @@ def test_each_baseline_gives_our_answer(row, tmp_path, monkeypatch):
     np.savez(tmp_path / "pacs.npz", x=rng.normal(size=(3000, 8)).astype(np.float16), **names)
     monkeypatch.setenv("FASTDG_PACS", str(tmp_path / "pacs.npz"))
     sides, problem = cpu_sides(row)
-    sides, missing = measure.verified(sides, problem, problem.ours())
+    checked = measure.verified(sides, problem, problem.ours(), "cpu")
+    sides, missing = checked.sides, checked.missing
     assert {name.split("/")[0] for name in [*sides, *missing]} == {"fastdg", *row.goals} - {"compiled"}
 
 
@@ -54,7 +55,29 @@ def test_the_pacs_row_is_not_run_without_its_file(monkeypatch):
 def test_a_different_answer_stops_the_row(row_id, spoil):
     sides, problem = cpu_sides(all_rows()[row_id])
     with pytest.raises(AssertionError, match="fastdg and spoilt disagree"):
-        measure.verified(sides | {"spoilt": lambda: spoil(problem.ours())}, problem, problem.ours())
+        measure.verified(sides | {"spoilt": lambda: spoil(problem.ours())}, problem, problem.ours(), "cpu")
+
+
+def test_an_inexact_peer_has_its_wrong_rows_counted_and_shown_and_ours_may_have_none():
+    _, problem = cpu_sides(all_rows()["neighbours-cuda-200000x384"])
+    distances, indices = ours = problem.ours()
+    spoilt = distances, torch.cat([indices[:10].roll(1, 0), indices[10:]])
+    wrong = measure.verified({"FlashLib": lambda: spoilt}, problem, ours, "cpu").wrong_rows
+    assert wrong == {"fastdg": 0, "FlashLib": 0.05}
+    seconds = dict.fromkeys(wrong, dict.fromkeys(("q1", "median", "q3"), 1))
+    row = {"op": "", "shape": "", "backend": "", "goals": {"FlashLib": 6}, "baselines_not_run": {}}
+    (line,) = report.ops._speed_lines(row | {"seconds": seconds, "wrong_rows": wrong})
+    assert line[3:6] == ["1 s (1 to 1)", "FlashLib", "1 s (1 to 1), 5.00% of rows wrong"]
+    with pytest.raises(AssertionError, match="fastdg and float64 disagree"):
+        measure.verified({}, problem, spoilt, "cpu")
+
+
+def test_a_slow_baseline_is_called_once(monkeypatch):
+    calls = []
+    problem = Problem("", lambda: torch.ones(1), {"slow": lambda: calls.append(1)}, verify=lambda ours, theirs: None)
+    monkeypatch.setattr(measure, "interleaved", lambda sides, *_: {name: side() for name, side in sides.items()})
+    record = measure.measure(Row("op", "cpu", "", lambda *_: problem, {"slow": 2}, slow=("slow",)), None, tiny=True)
+    assert calls == [1] and record["seconds"]["slow"]["rounds"] == 1
 
 
 def test_sides_take_turns_and_get_their_own_quartiles():
