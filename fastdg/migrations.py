@@ -1,6 +1,6 @@
 """Bringing what older releases stored to today's formats, on opening. No other module knows an older one.
 
-Both older releases were called 0.1.0, so they go by their commits: c2c6c19, and then 5f28a95.
+They go by their commits: c2c6c19 and then 5f28a95, which were both called 0.1.0, and 50fe503, which is 0.2.0.
 """
 
 import hashlib
@@ -33,8 +33,10 @@ FOREST = "trees tree_rate leaves leaf_rows column_share random_splits"
 LATER_SETTINGS = {
     "data": ("decimal", "categorical_columns", "missing_values", "text_encoder", "unlabelled", "encoding_version"),
     "model": ("learner", "lora", "calibration", "threshold", "members", "weights", *FOREST.split()),
+    "method": ("candidates",),
     "training": ("val_share", "steps"),
 }
+AFTER_50FE503 = ("candidates",)  # Each is None by default.
 HDUVA = "topic_backbone domain_backbone gamma_y zy_dim zd_dim zx_dim topic_dim beta_y beta_d beta_x beta_t"
 TRAINING = "epochs batch_size lr head_lr max_grad_norm seed select freeze_batch_norm average_weights precision"
 TRAINING += " memory_gib checkpoint_minutes tag"
@@ -265,6 +267,11 @@ def plan_fingerprint(task: Task, labels_only: bool) -> Values:
     return fingerprint(
         nn.Identity(), {k: v and v.with_inputs(blank) for k, v in parts.items()} if labels_only else parts
     )
+
+
+def as_keyed(chosen: Values) -> Values:
+    """A run's settings as they enter a trial's key. One that is newer than 50fe503 changes no key while it is unset."""
+    return {name: value for name, value in chosen.items() if value is not None or name not in AFTER_50FE503}
 
 
 def trial_key(given: dict[str, Values], resolved: dict[str, Values], *more: Any) -> str:

@@ -137,32 +137,43 @@ def match_distance(features: Tensor, *, metric: str = "sqeuclidean", mask: Tenso
     return total / max(pairs, 1)
 
 
-def _table(labels: Tensor, domains: Tensor, choose: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """`choose(base, group)` gives the place in `group` of each base sample's match."""
+def _table(labels: Tensor, domains: Tensor, choose: Callable[[Tensor, Tensor], Tensor], depth: int = 1) -> Tensor:
+    """`[rows, K, depth]`. `choose(base, group)` gives each base sample's matches, as places in `group`."""
     columns = domains.unique()
-    blocks = [torch.empty(0, len(columns), dtype=torch.int64, device=labels.device)]
+    blocks = [torch.empty(0, len(columns), depth, dtype=torch.int64, device=labels.device)]
     for label in labels.unique():
         groups = [((labels == label) & (domains == domain)).nonzero()[:, 0] for domain in columns]
         base = max(groups, key=len)
-        block = base.new_full((len(base), len(columns)), -1)
+        block = base.new_full((len(base), len(columns), depth), -1)
         for column, group in enumerate(groups):
-            if len(group):
-                block[:, column] = base if group is base else group[choose(base, group)]
+            if group is base and depth == 1:
+                block[:, column, 0] = base
+            elif len(group):
+                block[:, column, : len(group)] = group[choose(base, group)]
         blocks.append(block)
     return torch.cat(blocks)
 
 
-def match_nearest(features: Tensor, labels: Tensor, domains: Tensor) -> Tensor:
-    """The match table, from direct differences: for each sample of a class's base domain, its nearest in the others."""
+def match_nearest(features: Tensor, labels: Tensor, domains: Tensor, *, candidates: int | None = None) -> Tensor:
+    """The match table, from direct differences: for each sample of a class's base domain, its nearest in the others.
+
+    With `candidates`, that many of the nearest in each domain, along a third dimension that -1 fills up.
+    """
 
     def nearest(base: Tensor, group: Tensor) -> Tensor:
         most, mode = 1 << 23, "donot_use_mm_for_euclid_dist"  # ROCm's cdist fails from 2^24 outputs.
         parts, places = features[group].split(most), []
-        for queries in features[base].split(max(1, most // len(group))):
-            places.append(torch.cat([torch.cdist(queries, part, compute_mode=mode) for part in parts], 1).argmin(1))
+        for some in base.split(max(1, most // len(group))):
+            distances = torch.cat([torch.cdist(features[some], part, compute_mode=mode) for part in parts], 1)
+            if candidates is None:
+                places.append(distances.argmin(1, keepdim=True))
+            else:  # A base sample comes before any copy of it.
+                order = distances.masked_fill(some[:, None] == group, -1).argsort(dim=1, stable=True)
+                places.append(order[:, :candidates].clone())
         return torch.cat(places)
 
-    return _table(labels, domains, nearest)
+    table = _table(labels, domains, nearest, candidates or 1)
+    return table[..., 0] if candidates is None else table
 
 
 def neighbours(
@@ -191,9 +202,9 @@ def match_balanced(features: Tensor, labels: Tensor, domains: Tensor) -> Tensor:
     def assigned(base: Tensor, group: Tensor) -> Tensor:
         a, b = (_unit(features[some] - features[some].mean(0)) for some in (base, group))
         costs = [10 * use - a @ b.T for use in range(-(-len(a) // len(b)))]  # A further use costs more than any gain.
-        return base.new_tensor(linear_sum_assignment(torch.cat(costs, 1).cpu().numpy())[1] % len(b))
+        return base.new_tensor(linear_sum_assignment(torch.cat(costs, 1).cpu().numpy())[1] % len(b))[:, None]
 
-    return _table(labels, domains, assigned)
+    return _table(labels, domains, assigned)[..., 0]
 
 
 def mix_gather(

@@ -119,7 +119,8 @@ def resolve(experiment: S, task: Encoded) -> S:
 
 def _balances(experiment: Setup, task: Encoded, model: dict[str, Any], rows_a_step: int) -> bool:
     """Balanced matching is mostly the better, and takes several searches' time."""
-    if experiment.method.settings.approximate or experiment.data.encoding_version:
+    settings = experiment.method.settings
+    if settings.approximate or settings.candidates or experiment.data.encoding_version:
         return False
     if len(task.train) <= LARGE:
         return True

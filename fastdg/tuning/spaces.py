@@ -82,6 +82,8 @@ def space_of(experiment: Experiment, resolved: Experiment) -> Space:
     for name, option in options_of(experiment.method.kind).items():
         if (values := option.field.metadata.get("search")) and name not in experiment.method.settings:
             space[f"method.{setting_key(name)}"] = values
+    if experiment.method.settings.get("candidates"):  # Only nearest matching has them.
+        space.pop("method.matching", None)
     return space
 
 

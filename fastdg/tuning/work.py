@@ -97,7 +97,7 @@ def survey(
             with closing(prepare(experiment, task or tasks(experiment, with_test))) as job:
                 resolved[name], identities[name] = (
                     Experiment(**vars(job.experiment)),
-                    digest(job.run.chosen, job.run.digests),
+                    digest(migrations.as_keyed(job.run.chosen), job.run.digests),
                 )
                 notes += job.notes if name != LINEAR else []
             del job

@@ -134,6 +134,7 @@ LIKE_ONE_PROCESS = {
     "means": partial(means_case, [0, 30, 1, 31, 2, 14, 3]),
     "means of one sample": partial(means_case, [20]),
     "fit-balanced": partial(fit_case, fastdg.MatchDG(contrastive_epochs=0, matching="balanced")),
+    "fit-candidates": partial(fit_case, fastdg.MatchDG(contrastive_epochs=2, match_every=1, candidates=3)),
     "fit-rematched": partial(fit_case, fastdg.MatchDG(contrastive_epochs=2, match_every=1), val=0.2),
     "fit-swad": partial(fit_case, fastdg.ERM(), val=0.2, average_weights="swad"),
 }

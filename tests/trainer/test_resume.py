@@ -63,6 +63,7 @@ def files(folder):
     ("method", "options"),
     [
         (MatchDG(contrastive_epochs=3), {}),
+        (MatchDG(contrastive_epochs=2, match_every=1, candidates=4), {}),
         (MatchDG(contrastive_epochs=0, matching="balanced"), {"checkpoint_minutes": 10}),
         (fastdg.DANN(alternate=True), {"average_weights": True}),
         (fastdg.LISAMethod(), {"precision": "float16"}),

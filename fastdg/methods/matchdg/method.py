@@ -10,11 +10,21 @@ from torch import Tensor, nn
 
 from fastdg import match_balanced, match_distance, match_infonce, match_nearest, match_objects, match_random, setting
 from fastdg._shared._errors import InputError
+from fastdg._shared._random import generator_for
 from fastdg.data.sampling import Steps, in_batches
 from fastdg.matching.nearest import check_approximate
 from fastdg.methods.matchdg.embedding import embed
-from fastdg.methods.matchdg.overlap import match_measures
-from fastdg.methods.matchdg.rows import WIDEST_ROW, MatchedDraw, by_row, narrowed, row_order, rows_within
+from fastdg.methods.matchdg.overlap import base_columns, match_measures
+from fastdg.methods.matchdg.rows import (
+    WIDEST_ROW,
+    MatchedDraw,
+    around_base,
+    by_row,
+    narrowed,
+    one_of_each,
+    row_order,
+    rows_within,
+)
 from fastdg.models import Outputs
 from fastdg.train import Batch, Method, Stage
 
@@ -44,13 +54,15 @@ class MatchDG(Method, flag="matchdg"):
     )
     metric: Literal["sqeuclidean", "l1", "cosine"] = setting("sqeuclidean", "that distance")
     approximate: bool = setting(False, "search large groups on FAISS IVF indexes")
+    candidates: int | None = setting(None, "keep this many nearest matches, and draw one at each step", at_least=1)
 
     objectives = ("classification", "regression", "multilabel")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.approximate and self.matching != "nearest":
-            raise InputError(f"approximate applies to nearest matching, not {self.matching}")
+        for name in ("approximate", "candidates"):
+            if getattr(self, name) and self.matching != "nearest":
+                raise InputError(f"{name} applies to nearest matching, not {self.matching}")
 
     def setup(self) -> None:
         data = self.data
@@ -101,18 +113,26 @@ class MatchDG(Method, flag="matchdg"):
         return [phase_1]
 
     def _rows_alone(self, batch_size: int, generator: torch.Generator) -> Sequence[MatchedDraw]:
-        table, rows = self._rows(batch_size, generator, least=0)
-        return Steps(range(len(rows)), lambda step: self._draw(table.new_empty(0), table[rows[step]]))
+        rows = self._rows(batch_size, generator, least=0)
+        return Steps(range(len(rows)), lambda step: self._draw(torch.empty(0, dtype=torch.int64), rows[step]))
 
-    def _rows(self, batch_size: int, generator: torch.Generator, least: int) -> tuple[Tensor, Sequence[Tensor]]:
-        """The table, and each step's rows of it. They hold `least` entries or more."""
+    def _rows(self, batch_size: int, generator: torch.Generator, least: int) -> Sequence[Tensor]:
+        """Each step's rows of the table. Together they hold `least` entries or more."""
         table = narrowed(self.state["table"], generator)
+        order = self._order(table, batch_size, generator, least)
+        if (candidates := self.state.get("candidates")) is None:  # The first, random table has none either.
+            return Steps(range(len(order)), lambda step: table[order[step]])
+        # Steps are made as they are asked for, so each has a generator of its own: a resumed run skips some.
+        seed = int(torch.randint(1 << 62, (), generator=generator))
+        return Steps(range(len(order)), lambda step: one_of_each(candidates[order[step]], generator_for(seed, step)))
+
+    def _order(self, table: Tensor, batch_size: int, generator: torch.Generator, least: int) -> Sequence[Tensor]:
         if self.width and self.state["table"].shape[1] <= self.width:
             # Such a table's length changes with each update, and an epoch's must not.
             count = -(-len(self.data) // self.width)
             order = torch.cat([torch.randperm(len(table), generator=generator) for _ in range(-(-count // len(table)))])
-            return table, in_batches(order[:count], batch_size)
-        return table, row_order(table, batch_size, least, generator)
+            return in_batches(order[:count], batch_size)
+        return row_order(table, batch_size, least, generator)
 
     def _contrast(self, featurizer: nn.Module, batch: Batch) -> dict[str, Tensor]:
         features = featurizer(batch.x).flatten(1)
@@ -123,7 +143,11 @@ class MatchDG(Method, flag="matchdg"):
 
     def _match_if_due(self, featurizer: nn.Module, done: int) -> dict[str, float]:
         if done == self.contrastive_epochs or (done > 0 and done % self.match_every == 0):
-            self.state["table"] = self._match(featurizer).cpu()
+            table = self._match(featurizer).cpu()
+            if self.candidates:
+                candidates, table = table, table[..., 0].clone()
+                self.state["candidates"] = around_base(candidates, base_columns(table, self.data, self.strata))
+            self.state["table"] = table
         return self.between_epochs(done)
 
     def _match(self, featurizer: nn.Module) -> Tensor:
@@ -135,6 +159,7 @@ class MatchDG(Method, flag="matchdg"):
             features,
             strata,
             domains,
+            candidates=self.candidates,
             approximate=self.approximate,
             on_recall=lambda recall: self.state.update(recall=torch.tensor(recall)),
             **where,
@@ -146,12 +171,12 @@ class MatchDG(Method, flag="matchdg"):
     def draws(self, batch_size: int, generator: torch.Generator) -> Sequence[MatchedDraw]:
         """Phase 2. Each step takes some rows of the table, and an even share of all training samples."""
         # Where few objects are known the table is short: go through it again, or steps would take too many samples.
-        table, rows = self._rows(batch_size, generator, least=len(self.data))
+        rows = self._rows(batch_size, generator, least=len(self.data))
         samples, (each, longer) = torch.randperm(len(self.data), generator=generator), divmod(len(self.data), len(rows))
 
         def draw(step: int) -> MatchedDraw:
             start = step * each + min(step, longer)
-            return self._draw(samples[start : start + each + (step < longer)], table[rows[step]])
+            return self._draw(samples[start : start + each + (step < longer)], rows[step])
 
         return Steps(range(len(rows)), draw)
 

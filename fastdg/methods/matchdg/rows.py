@@ -48,6 +48,18 @@ def narrowed(table: Tensor, generator: torch.Generator) -> Tensor:
     return table.gather(1, luck.topk(WIDEST_ROW).indices)
 
 
+def around_base(candidates: Tensor, base_columns: Tensor) -> Tensor:
+    """Leave each row's base sample no alternative, so that an epoch still shows every one of them."""
+    candidates[torch.arange(len(candidates)), base_columns[:, 0], 1:] = -1
+    return candidates
+
+
+def one_of_each(candidates: Tensor, generator: torch.Generator) -> Tensor:
+    """`[B, K]` from `[B, K, k]`, uniformly among each match's candidates. It is -1 only where a match has none."""
+    counts = (candidates >= 0).sum(dim=2, keepdim=True).clamp(min=1)
+    return candidates.gather(2, torch.randint(1 << 62, counts.shape, generator=generator) % counts)[..., 0]
+
+
 def row_order(table: Tensor, batch_size: int, least: int, generator: torch.Generator) -> Sequence[Tensor]:
     """Batches of row numbers, from whole shuffles of the table: one, or as many as have room for `least` entries."""
     steps = -(-len(table) // batch_size)
