@@ -104,7 +104,7 @@ class _Batch:
         self.block, self.strip = len(owner) if fits else most // 2, min(strip_rows(width, source.device), most // 2)
         self.home = source.device if len(owner) * (width + EDGE_VALUES) <= most * width else "cpu"  # of the edges
         # At a quarter of their size, no difference of features overflows.
-        self.features = self._kept(lambda at: widened(source.fetch(samples[at])).div_(4), len(owner))
+        self.features = self._kept(lambda at: widened(source.fetch(samples[at].contiguous())).div_(4), len(owner))
 
     def match(self, table: Tensor, backend: str) -> None:
         """The domains most like the base go first, and each is matched to the mean of its row so far. So a far domain
