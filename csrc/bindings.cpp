@@ -169,23 +169,17 @@ NB_MODULE(_C, m) {
       WithoutGil());
 
   m.def(
-      "nearest",
-      [](RowsTuple x, Address order, Address segments, int64_t count, Address table, int64_t columns, bool checked,
-         int threads) {
-        std::atomic<bool> gave_up = false;
-        passes->nearest({rows(x), at<int64_t>(order), at<Segment>(segments), count, at<int64_t>(table), columns,
-                         checked ? nullptr : &gave_up, threads});
-        return !gave_up;
-      },
-      WithoutGil());
-
-  m.def(
-      "neighbours",
-      [](RowsTuple queries, Address query_scales, RowsTuple keys, Address scales, Address extra, bool same, double gain,
-         int64_t k, Address measures, Address places, int threads) {
+      "search",
+      [](RowsTuple queries, Address query_scales, RowsTuple keys, Address scales, Address extra, Address query_order,
+         Address key_order, Address segments, int64_t count, int64_t columns, int64_t k, Address places,
+         Address measures, int dropped_bits, double gain, int threads) {
         const Points q{rows(queries), at<double>(query_scales), nullptr};
         const Points c{rows(keys), at<double>(scales), at<double>(extra)};
-        passes->neighbours({q, c, same, gain, k, at<double>(measures), at<int64_t>(places), threads});
+        std::atomic<bool> out_of_range = false;
+        passes->search({q, c, queries == keys && query_scales == scales, at<int64_t>(query_order),
+                        at<int64_t>(key_order), at<Segment>(segments), count, columns, k, at<int64_t>(places),
+                        at<double>(measures), dropped_bits, gain, &out_of_range, threads});
+        return !out_of_range;
       },
       WithoutGil());
 

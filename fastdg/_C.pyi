@@ -43,23 +43,25 @@ def coral(
     /,
 ) -> None: ...
 def distance(x: _Rows, mask: int, entries: int, metric: int, loss: int, grad: int, threads: int, /) -> None: ...
-def nearest(
-    x: _Rows, order: int, segments: int, count: int, table: int, columns: int, checked: bool, threads: int, /
-) -> bool: ...
-def neighbours(
+def search(
     queries: _Rows,
     query_scales: int,
     keys: _Rows,
     scales: int,
     extra: int,
-    same: bool,
-    gain: float,
+    query_order: int,
+    key_order: int,
+    segments: int,
+    count: int,
+    columns: int,
     k: int,
-    measures: int,
     places: int,
+    measures: int,
+    dropped_bits: int,
+    gain: float,
     threads: int,
     /,
-) -> None: ...
+) -> bool: ...
 def mix(
     source: _Rows,
     out: _Rows,

@@ -38,11 +38,10 @@ FASTDG_PRAGMA(GCC target(FASTDG_TARGET))
 #include "cpu/contrast.h"
 #include "cpu/mix.h"
 #include "cpu/mmd.h"
-#include "cpu/nearest.h"
-#include "cpu/neighbours.h"
+#include "cpu/search.h"
 
 #if defined(FASTDG_TARGET) && defined(__clang__)
 #pragma clang attribute pop
 #endif
 
-const fastdg::Passes fastdg::FASTDG_PASSES = {infonce, coral, mmd, distance, nearest, neighbours, mix, augment};
+const fastdg::Passes fastdg::FASTDG_PASSES = {infonce, coral, mmd, distance, search, mix, augment};

@@ -69,36 +69,39 @@ struct DistanceArgs {
   int threads;
 };
 
-struct Segment {  // A row of `segments` in fastdg/matching/_groups.py.
-  int64_t query_start, queries, candidate_start, candidates, first_row, column;
+// fastdg/matching/_searches.py gives the meaning of these three.
+struct Segment {
+  int64_t query_start, queries, key_start, keys, first_row, column;
 };
 
-struct NearestArgs {
-  Rows x;
-  const int64_t* order;
-  const Segment* segments;
-  int64_t segment_count;
-  int64_t* table;
-  int64_t columns;
-  std::atomic<bool>* gave_up;  // If given, a row that is not finite or could overflow sets it, and ends the search.
-  int threads;
-};
-
-struct Points {  // As in fastdg/matching/_points.py.
+struct Points {
   Rows x;
   const double* scales;  // Or null.
   const double* extra;   // Or null.
   double scale(int64_t row) const { return scales ? scales[row] : 1; }
+  double extra_of(int64_t row) const { return extra ? extra[row] : 0; }
 };
 
-struct NeighboursArgs {
-  Points queries, keys;  // There are from `k` to 2^31 keys.
-  bool same;             // The queries are the keys.
-  double gain;           // No row is longer than its inverse.
-  int64_t k;
-  double* measures;  // [queries, k], like `places`.
+struct SearchArgs {
+  Points queries, keys;
+  bool same_rows;  // Queries and keys have the same values and scales.
+  const int64_t *query_order, *key_order;
+  const Segment* segments;
+  int64_t segment_count, columns, k;
   int64_t* places;
+  double* measures;  // Or null.
+  int dropped_bits;  // Up to 16.
+  double gain;
+  std::atomic<bool>* out_of_range;  // A row that is not finite or could overflow sets it, and ends the search.
   int threads;
+};
+
+// A key in a query's list. It is here because std::sort cannot inline a comparison made for another instruction set.
+struct Waiting {
+  float lower;
+  uint32_t key;    // Its place in the segment.
+  double measure;  // Or -1, until it is needed.
+  bool operator<(const Waiting& b) const { return measure < b.measure || (measure == b.measure && key < b.key); }
 };
 
 struct Passes {
@@ -106,8 +109,7 @@ struct Passes {
   void (*coral)(const CoralArgs&);
   void (*mmd)(const MMDArgs&);
   void (*distance)(const DistanceArgs&);
-  void (*nearest)(const NearestArgs&);
-  void (*neighbours)(const NeighboursArgs&);
+  void (*search)(const SearchArgs&);
   void (*mix)(const MixArgs&, int threads);
   void (*augment)(const AugmentArgs&, int threads);
 };

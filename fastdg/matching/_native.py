@@ -1,4 +1,4 @@
-"""Exact search on the extension's CPU passes."""
+"""Exact search on the extension's CPU tile pass (csrc/cpu/search.h)."""
 
 import torch
 
@@ -8,28 +8,18 @@ from fastdg.matching._searches import Searches
 
 
 def search(searches: Searches, checked: bool = True) -> bool:
-    """Unless `checked`, rows may not be finite. False then means that the caller must check them and call again."""
-    s, threads = searches, torch.get_num_threads()
-    plain = s.queries.values is s.keys.values and s.keys.scales is None and s.keys.extra is None
-    if plain and s.k == 1 and s.measures is None and not s.dropped_bits:
-        order, segments = torch.cat([s.query_order, s.key_order]), s.segments.contiguous().clone()
-        segments[:, 2] += len(s.query_order)
-        return not len(segments) or _C.nearest(
-            rows(s.keys.values), address(order), address(segments), len(segments), address(s.places),
-            s.places.shape[1], checked, threads,
-        )  # fmt: skip
-    if not checked:
-        return False
-    for query_start, count, key_start, total, row, column in s.segments.tolist():
-        key_rows = s.key_order[key_start : key_start + total]
-        queries, keys = s.queries.only(s.query_order[query_start : query_start + count]), s.keys.only(key_rows)
-        k = min(s.k, total)
-        measures, places = torch.empty(count, k, dtype=torch.float64), torch.empty(count, k, dtype=torch.int64)
-        _C.neighbours(
-            rows(queries.values), address(queries.scales), rows(keys.values), address(keys.scales),
-            address(keys.extra), False, s.gain, k, address(measures), address(places), threads,
-        )  # fmt: skip
-        s.places[row : row + count, column, :k] = key_rows[places]
-        if s.measures is not None:
-            s.measures[row : row + count, column, :k] = measures
-    return True
+    """Unless `checked`, rows need not be finite, which saves a pass over them. False then means that the search met
+    such a row or could overflow: check the rows and call again. It meets only the rows that are in a segment.
+    """
+    queries, keys = searches.queries, searches.keys
+    columns = (queries.scales, keys.scales, keys.extra, searches.query_order, searches.key_order, searches.segments)
+    dense = [None if column is None else column.contiguous() for column in columns]
+    query_scales, scales, extra, query_order, key_order, segments = map(address, dense)
+    done = _C.search(
+        rows(queries.values), query_scales, rows(keys.values), scales, extra, query_order, key_order, segments,
+        len(searches.segments), searches.places.shape[1], searches.k, address(searches.places),
+        address(searches.measures), searches.dropped_bits, searches.gain if checked else 1.0, torch.get_num_threads(),
+    )  # fmt: skip
+    if checked and not done:
+        raise RuntimeError("a row is not finite, or far longer than `longest`")
+    return done
