@@ -25,6 +25,7 @@ Figures = dict[str, float]
 USUAL = ("val_accuracy", "test_accuracy", "worst_group_accuracy")
 ANGLES = ("0", "15", "30", "45", "60", "75")
 PACS = ("art_painting", "cartoon", "photo", "sketch")
+ROTATED_MNIST = "--data rotated-mnist --data-dir {data} --train-domains 30 45 60"
 THREE_EPOCHS = "--data {data} --image-size 112 --epochs 3 --batch-size 24 --lr 1e-4"
 FINE_TUNING = (
     "--head-lr 3e-3",
@@ -89,10 +90,12 @@ EXPERIMENTS = {
     "rotated-digits": Experiment(
         partial(command, ""), ("erm", "erm --epochs 20", *MATCHINGS[1:4]), (*USUAL, "match_overlap")
     ),
-    "rotated-mnist": Experiment(
-        partial(command, "--data rotated-mnist --data-dir {data} --train-domains 30 45 60"),
-        MATCHINGS,
+    "rotated-mnist": Experiment(partial(command, ROTATED_MNIST), MATCHINGS, (*USUAL, "match_overlap")),
+    "candidates": Experiment(
+        partial(command, ROTATED_MNIST),
+        ("matchdg --matching nearest", "matchdg --candidates 5", "matchdg --candidates 100"),
         (*USUAL, "match_overlap"),
+        seeds=2,
     ),
     "lenet": Experiment(
         lenet_table, ("MatchDG",), held_out=ANGLES, once=("MatchDG, balanced", "PerfMatch", "RandMatch", "ERM")
