@@ -104,8 +104,7 @@ class Entry(NamedTuple):
 
 
 def tile_tables(bench: Bench) -> Iterator[Entry]:
-    from fastdg.kernels import _launch, _wide, contrast, coral, mmd, nearest
-    from fastdg.kernels.neighbours import TILES
+    from fastdg.kernels import _launch, _wide, contrast, coral, mmd, search
 
     hopper, sides = _launch.is_hopper(torch.device(bench.device)), ("rows", "columns")
     for key in (key for key in contrast.NARROW if key[0] == hopper):
@@ -122,8 +121,9 @@ def tile_tables(bench: Bench) -> Iterator[Entry]:
     yield Entry("contrast.SMALL", contrast.SMALL, hopper, partial(bench.infonce, 320, 2048, 4), ("depth",))
     yield Entry("coral", vars(coral), "GRAM", partial(bench.coral, 96, 2048, 4), ("columns", "depth"))
     # A search waits for the device, so no graph can hold it.
-    yield Entry("nearest.TILES", nearest.TILES, hopper, partial(bench.search, 200_000, 512, 345), sides, replay=False)
-    yield Entry("neighbours.TILES", TILES, hopper, partial(bench.shortlists, 100_000, 384), sides, replay=False)
+    many, some = partial(bench.shortlists, 100_000, 384), partial(bench.search, 200_000, 512, 345)
+    for keys, problem in (("many", many), ("some", some), ("few", partial(bench.search, 200_000, 512, 5000))):
+        yield Entry("search.TILES", search.TILES, (hopper, keys), problem, sides, replay=False)
 
 
 def neighbours(entry: Any, free: tuple[str, ...]) -> list[Any]:

@@ -16,20 +16,6 @@ def block(base, first_row, first_column, stride, ROWS: tl.constexpr, COLUMNS: tl
 
 
 @triton.jit
-def inner_products(
-    x, i, j, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    PRECISION: tl.constexpr,
-):  # fmt: skip
-    """The tile of `x @ x.T` whose corner is (i, j)."""
-    products = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for k in range(0, width, DEPTH):
-        a = tl.load(block(x, i, k, width, ROWS, DEPTH))
-        b = tl.load(block(x, j, k, width, COLUMNS, DEPTH))
-        products = tl.dot(a, tl.trans(b), products, input_precision=PRECISION)
-    return products
-
-
-@triton.jit
 def operand(x, dtype: tl.constexpr, PRECISION: tl.constexpr):
     """Float32 `x` as products will take it. Tensor cores truncate to TF32, which would bias every sum; this rounds."""
     if dtype == tl.float32 and PRECISION == "tf32":

@@ -4,16 +4,17 @@ Every rank fetches each block, and searches its own share of the block's queries
 """
 
 from collections.abc import Callable, Iterator
+from functools import reduce
 from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor
 
 from fastdg.matching._groups import Groups
-from fastdg.matching._settle import distances_between
-from fastdg.matching._source import Source
+from fastdg.matching._searches import Searches, merged
+from fastdg.matching._source import Source, points_of
 
-Fill = Callable[[Tensor, Groups], None]
+Fill = Callable[[Searches], None]
 Segment = list[int]  # a row of Groups.segments
 
 BYTES_PER_VALUE = 16  # A block is held as fetched, as sent between ranks, and in the back end's own form.
@@ -24,14 +25,21 @@ def block_rows(memory_gib: float, width: int) -> int:
 
 
 def fill_in_blocks(source: Source, groups: Groups, fill: Fill, memory_gib: float) -> None:
+    """`groups.table` is `[rows, columns, k]`."""
     limit = block_rows(memory_gib, source.features.shape[1])
+    size = limit // 2
     for segments in _whole_classes(groups.segments.tolist(), limit):
         if _rows(segments) <= limit:
-            for segment, (rows, matches, _) in zip(segments, _search(source, groups, segments, fill), strict=True):
+            for segment, (rows, _, matches) in zip(segments, _search(source, groups, segments, fill), strict=True):
                 groups.table[rows, segment[5]] = matches
-        else:
-            for segment in segments:
-                _search_in_pieces(source, groups, segment, fill, limit // 2)
+            continue
+        for start, height, other, count, row, column in segments:
+            for q in range(0, height, size):
+                own = start + q, min(size, height - q)
+                pieces = ([*own, other + c, min(size, count - c), row + q, column] for c in range(0, count, size))
+                found = (_search(source, groups, [piece], fill, measure=True)[0] for piece in pieces)
+                rows, _, matches = reduce(lambda best, new: (new[0], *merged(best[1:], new[1:])), found)
+                groups.table[rows, column] = matches
 
 
 def _rows(segments: list[Segment]) -> int:
@@ -55,42 +63,24 @@ def _whole_classes(segments: list[Segment], limit: int) -> Iterator[list[Segment
 
 def _search(
     source: Source, groups: Groups, segments: list[Segment], fill: Fill, measure: bool = False
-) -> list[tuple[slice, Tensor, Tensor | None]]:
-    """For each segment: this rank's rows of the table, their matches and, if asked, how far away those are."""
+) -> list[tuple[slice, Tensor, Tensor]]:
+    """For each segment: this rank's rows of the table, how far away their matches are if asked, and those matches."""
     ranges = _ranges(segments)
     index = torch.cat([groups.order[start : start + length] for start, length in ranges.items()])
-    place, features = dict(zip(ranges, accumulate(ranges.values(), initial=0), strict=False)), source.fetch(index)
+    place, points = (
+        dict(zip(ranges, accumulate(ranges.values(), initial=0), strict=False)),
+        points_of(source.fetch(index)),
+    )
 
     own, rows = [], []
     for start, height, other, count, row, column in segments:
         begin, end = (height * rank // source.world for rank in (source.rank, source.rank + 1))
         own.append([place[start] + begin, end - begin, place[other], count, row + begin - segments[0][4], column])
         rows.append(slice(row + begin, row + end))
-    table = index.new_full((own[-1][4] + own[-1][1], groups.table.shape[1]), -1)
+    places = index.new_full((own[-1][4] + own[-1][1], *groups.table.shape[1:]), -1)
+    measures = index.new_full((*places.shape[:2], places.shape[2] * measure), torch.inf, dtype=torch.float64)
     if wanted := [segment for segment in own if segment[1]]:
-        keys = torch.repeat_interleave(index.new_tensor(list(ranges.values())))
-        fill(features, Groups(keys, torch.arange(len(index), device=index.device), index.new_tensor(wanted), table))
-
-    results = []
-    for where, (start, height, _, _, row, column) in zip(rows, own, strict=True):
-        found = table[row : row + height, column]
-        gaps = (
-            distances_between(features, torch.arange(start, start + height, device=found.device), found)
-            if measure
-            else None
-        )
-        results.append((where, index[found], gaps))
-    return results
-
-
-def _search_in_pieces(source: Source, groups: Groups, segment: Segment, fill: Fill, size: int) -> None:
-    start, height, other, count, row, column = segment
-    for q in range(0, height, size):
-        best: Tensor | float = torch.inf
-        for c in range(0, count, size):
-            piece = [start + q, min(size, height - q), other + c, min(size, count - c), row + q, column]
-            ((rows, matches, gaps),) = _search(source, groups, [piece], fill, measure=True)
-            assert gaps is not None
-            nearer = (gaps < best) | (c == 0)  # Strictly, so that the lowest index of equals stays.
-            groups.table[rows, column] = torch.where(nearer.to(matches.device), matches, groups.table[rows, column])
-            best = torch.where(nearer, gaps, best)
+        order = torch.arange(len(index), device=index.device)
+        fill(Searches(points, points, order, order, index.new_tensor(wanted), places, measures if measure else None))
+    matches, spots = index[places].masked_fill_(places < 0, -1), [(slice(s[4], s[4] + s[1]), s[5]) for s in own]
+    return [(where, measures[spot], matches[spot]) for where, spot in zip(rows, spots, strict=True)]

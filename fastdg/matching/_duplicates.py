@@ -4,6 +4,16 @@ import torch
 from torch import Tensor
 
 from fastdg._shared._numeric import strip_rows, widened
+from fastdg.matching._groups import expand
+from fastdg.matching._searches import Points
+
+
+def without_copies(points: Points, rows: Tensor, k: int) -> Tensor:
+    """Those of `rows` that may be among the k nearest: of any with equal values, only the best k."""
+    if points.extra is not None:
+        rows = rows[points.extra[rows].argsort(stable=True)]
+    firsts, by_value = first_of_equals(points.values, rows).sort(stable=True)
+    return rows[by_value[expand(firsts.unique_consecutive(return_counts=True)[1])[1] < k]]
 
 
 def first_of_equals(features: Tensor, samples: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """FAISS indexes on a tensor's device. CPU and GPU indexes alike read and write torch's memory through pointers."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -37,6 +38,19 @@ def flat_index(width: int, device: torch.device, inner_product: bool = False) ->
         return (faiss.IndexFlatIP if inner_product else faiss.IndexFlatL2)(width)
     config = faiss.GpuIndexFlatConfig()
     return (faiss.GpuIndexFlatIP if inner_product else faiss.GpuIndexFlatL2)(_on_gpu(config, device), width, config)
+
+
+def highest_products(index: Any, keys: Tensor) -> Callable[[Tensor, int], tuple[Tensor, Tensor]]:
+    """Puts `keys` in a flat index. Returns what gives queries' highest few products with them, and their places."""
+    index.reset()
+    index.add_c(len(keys), pointer(keys))
+    return partial(searched, index)
+
+
+def searched(index: Any, queries: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    values, places = queries.new_empty(len(queries), count), queries.new_empty(len(queries), count, dtype=torch.int64)
+    index.search_c(len(queries), pointer(queries), count, pointer(values), pointer(places))
+    return values, places
 
 
 def ivf_index(centroids: Tensor) -> Any:

@@ -20,9 +20,8 @@ class Search(NamedTuple):
 class Groups:
     """A table, and the searches that complete it.
 
-    `order` lists the samples by class, then domain, then index, and `keys` is equal within a group. A row of
-    `segments` is one search: the start and length in `order` of its queries, the same of its candidates, then its first
-    row and its column in `table`. csrc/cpu/nearest.h and kernels/nearest.py read that layout.
+    `order` lists the samples by class, then domain, then index, and `keys` is equal within a group. `segments` are as
+    in `Searches`, with `order` for both of its orders.
     """
 
     keys: Tensor
@@ -31,8 +30,8 @@ class Groups:
     table: Tensor
 
     @staticmethod
-    def of(labels: Tensor, domains: Tensor) -> "Groups":
-        """The match table's searches, with its base samples filled in."""
+    def of(labels: Tensor, domains: Tensor, within_base: bool = False) -> "Groups":
+        """The match table's searches, with its base samples filled in. The base domain is searched if asked."""
         (classes, label), (names, domain) = _dense(labels), _dense(domains)
         keys = torch.add(domain, label, alpha=names)
         # A radix sort takes a pass for each byte.
@@ -49,16 +48,14 @@ class Groups:
         rows = torch.repeat_interleave(height)
         anchors = order[torch.arange(len(rows), device=rows.device) + (base_start - first_row)[rows]]
         table = labels.new_full((len(anchors), names), -1).scatter_(1, base[rows], anchors[:, None])
-        c, k = counts.scatter(1, base, 0).nonzero(as_tuple=True)
+        c, k = (counts if within_base else counts.scatter(1, base, 0)).nonzero(as_tuple=True)
         segments = torch.stack([base_start[c], height[c], starts[c, k], counts[c, k], first_row[c], k], 1)
         return Groups(keys, order, segments, table)
 
-    @staticmethod
-    def single(queries: int, candidates: int, device: torch.device) -> "Groups":
-        """One search, over features that hold the queries and then the candidates."""
-        order = torch.arange(queries + candidates, device=device)
-        segments = order.new_tensor([[0, queries, queries, candidates, 0, 0]])
-        return Groups((order >= queries).long(), order, segments, order.new_full((queries, 1), -1))
+    def reads_all(self) -> bool:
+        """Whether every sample is in a search, as it is unless its class is in one domain alone."""
+        searched = dict(self.segments[:, :4].reshape(-1, 2).tolist())
+        return 0 < sum(searched.values()) == len(self.order)
 
     def searches(self) -> Iterator[Search]:
         for start, height, other, count, row, column in self.segments.tolist():

@@ -1,5 +1,6 @@
 """Features that may be spread over ranks, or kept off the device that searches them."""
 
+import math
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,6 +11,7 @@ from fastdg._shared import _checks, _ranks
 from fastdg._shared._numeric import strip_rows
 from fastdg._shared._tensors import readable
 from fastdg.matching._bundles import bundled, seed_from
+from fastdg.matching._searches import Points
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -39,6 +41,8 @@ class Source:
         group = None if group is None else _ranks.process_group(group)
         self.features, self.group, self.rank, self.world = features, group, 0, 1
         self.device = features.device if device is None else torch.empty(0, device=device).device
+        if self.device.type not in ("cpu", "cuda"):  # Others may have no float64.
+            self.device = torch.device("cpu")
         self.labels, self.domains = labels.to(self.device), domains.to(self.device)
         if group is not None:
             self.rank, self.world = group.rank(), group.size()
@@ -47,15 +51,21 @@ class Source:
             self.labels, self.domains = (torch.cat(self.shares.parts(ids)) for ids in (self.labels, self.domains))
             self.ends = self.labels.new_tensor(self.shares.sizes).cumsum(0)
 
-    def require_finite(self) -> None:
-        """Every rank raises, or none."""
-        finite = _finite_rows(self.features)
+    def require_finite(self) -> Points:
+        """This rank's features. Every rank raises, or none."""
+        points, step = points_of(self.features), strip_rows(self.features.shape[1], self.features.device)
+        if points.longest < math.inf and self.group is None:
+            return points
+        finite = self.features.new_ones(len(points), dtype=torch.bool)
+        if points.longest == math.inf:
+            finite = torch.cat([block.isfinite().all(1) for block in self.features.split(step)])
         if self.group is not None:
             finite = torch.cat(self.shares.parts(finite.to(self.device)))
         if len(rows := (~finite).nonzero()[:, 0]):
             raise ValueError(
                 f"features has NaN or infinite values in {len(rows)} rows, starting with {rows[:5].tolist()}"
             )
+        return points
 
     def narrow(self, width: int | None, generator: torch.Generator | None) -> None:
         """Make the labels and domains those of a table of this width. The first rank's draw holds for all."""
@@ -83,11 +93,9 @@ class Source:
         return table.to(self.features.device)
 
 
-def _finite_rows(features: Tensor) -> Tensor:
-    """Found without ever copying all of `features`."""
-    finite = features.new_ones(len(features), dtype=torch.bool)
-    if len(features) and not (features.is_contiguous() and torch.stack(features.aminmax()).isfinite().all()):
-        step = strip_rows(features.shape[1], features.device)
-        for block, verdicts in zip(features.split(step), finite.split(step), strict=True):
-            verdicts.copy_(block.isfinite().all(1))
-    return finite
+def points_of(features: Tensor) -> Points:
+    """With a bound on their length, which is not finite unless they all are. It never copies all of `features`."""
+    step = len(features) if features.is_contiguous() else strip_rows(features.shape[1], features.device)
+    ends = [end for block in features.split(step or 1) if len(block) for end in block.aminmax()]
+    peak = float(torch.stack(ends).abs().max()) if ends else 0.0
+    return Points(features, min(peak * features.shape[1] ** 0.5, 1e308) if math.isfinite(peak) else math.inf)

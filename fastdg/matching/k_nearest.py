@@ -1,8 +1,10 @@
 """Exact k-nearest search: its checks, its blocks and the choice of back end."""
 
 from collections.abc import Iterator
+from functools import reduce
+from itertools import starmap
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -11,13 +13,14 @@ from torch import Tensor
 from fastdg._shared import _backends, _checks
 from fastdg._shared._numeric import strip_rows
 from fastdg._shared._tensors import outside_transforms, readable
-from fastdg.matching import _ranked
-from fastdg.matching._points import Found, Points, merged
+from fastdg.matching._search import declined, search
+from fastdg.matching._searches import Found, Points, Searches, merged, without_own
 
 Matrix: TypeAlias = "Tensor | np.ndarray[Any, Any]"
 
 METRICS = ("cosine", "euclidean", "sqeuclidean")
 BLOCK_VALUES = {"cpu": 1 << 25, "cuda": 1 << 27}  # in a block of queries or of keys, counting room for the results
+DROPPED_BITS = 16  # Sums in another order differ in their last bits, and that must not break a tie.
 LONGEST = 1e150  # The square of a distance between longer rows could overflow float64.
 
 
@@ -50,7 +53,7 @@ def neighbours(
     device = home if home.type in BLOCK_VALUES else torch.device("cpu")  # Others may have no float64.
     k, cosine = int(k), metric == "cosine"
     wanted = k + bool(exclude_self)
-    backend = _backends.choose("neighbours", backend, device, _declined(k, wanted, device))
+    backend = _backends.choose("neighbours", backend, device, declined(k, device, wanted - k))
 
     dtype = torch.float64 if 8 in (queries.itemsize, keys.itemsize) else torch.float32
     distances = torch.empty(len(queries), k, dtype=dtype, device=home)
@@ -66,21 +69,13 @@ def neighbours(
         )
         measures, places = _among_all(own, blocks, wanted, backend)
         if exclude_self:
-            measures, places = _without_self(measures, places, start)
+            selves = torch.arange(start, start + len(own), device=device)
+            measures, places = without_own(measures, places, selves), without_own(places, places, selves)
         distances[start : start + height] = (
             measures / 2 if cosine else measures.sqrt() if metric == "euclidean" else measures
         )
         indices[start : start + height] = places
     return distances, indices
-
-
-def search(queries: Points, keys: Points, k: int, backend: str) -> Found:
-    """One block against another that has at least `k` rows, on a back end that can serve them."""
-    if backend != "native":
-        return _ranked.search(queries, keys, k, backend)
-    from fastdg.matching import _k_nearest_native
-
-    return _k_nearest_native.search(queries, keys, k)
 
 
 def _matrix(name: str, x: Matrix) -> Matrix:
@@ -105,12 +100,6 @@ def _check_sizes(queries: Matrix, keys: Matrix, k: object, exclude_self: bool) -
     most = max(0, len(keys) - bool(exclude_self))
     if not 1 <= int(k) <= most:
         raise ValueError(f"k must be from 1 to the number of {'other ' * bool(exclude_self)}keys, {most}, got {k}")
-
-
-def _declined(k: int, wanted: int, device: torch.device) -> dict[str, str]:
-    limited = ("triton", "faiss") if device.type == "cuda" else ("triton",)
-    limits = {name: _ranked.MOST_K[name] - (wanted - k) for name in limited}
-    return {name: f"it finds at most {most} neighbours, and k is {k}" for name, most in limits.items() if k > most}
 
 
 def _block(name: str, x: Matrix, start: int, count: int, cosine: bool, device: torch.device) -> Points:
@@ -144,17 +133,10 @@ def _among_all(queries: Points, blocks: Iterator[tuple[int, Points]], k: int, ba
 
 
 def search_blocks(queries: Points, blocks: Iterator[tuple[int, Points]], k: int, backend: str) -> Found:
-    """The `k` nearest of blocks of keys, each of which comes with the place of its first row."""
-    best = None
-    for start, keys in blocks:
-        measures, places = search(queries, keys, min(k, len(keys)), backend)
-        best = (measures, places) if best is None else merged(best, (measures, places + start), k)
-    assert best is not None
-    return best
+    """The k nearest among blocks of keys, each with the index of its first."""
 
+    def among(start: int, keys: Points) -> Found:
+        search(searches := Searches.between(queries, keys, k, DROPPED_BITS), backend)
+        return cast(Tensor, searches.measures)[:, 0], searches.places[:, 0] + start
 
-def _without_self(measures: Tensor, places: Tensor, start: int) -> Found:
-    """Each row less its own key or, if earlier equals have crowded that out, its last."""
-    own = torch.arange(start, start + len(places), device=places.device)[:, None]
-    passed = (places == own).cumsum(1)[:, :-1] > 0
-    return measures[:, 1:].where(passed, measures[:, :-1]), places[:, 1:].where(passed, places[:, :-1])
+    return reduce(merged, starmap(among, blocks))

@@ -3,16 +3,20 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
+from math import inf
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from fastdg._shared import _backends, _checks, _ranks
+from fastdg._shared import _backends, _checks
 from fastdg._shared._tensors import outside_transforms
 from fastdg.matching._blocks import Fill, fill_in_blocks
 from fastdg.matching._groups import Groups
+from fastdg.matching._search import declined, search
+from fastdg.matching._searches import Points, Searches, without_own
 from fastdg.matching._source import Source
 
 if TYPE_CHECKING:
@@ -20,9 +24,7 @@ if TYPE_CHECKING:
 
 # Neither threshold has been measured. FAISS pays a fixed cost for each search, so it needs this many pairs on average.
 FAISS_PAIRS = 8192 * 8192
-TRITON_COPY_SHARE = 0.25  # The most of a card's memory that Triton's float32 copy of the features should take.
-APPROXIMATE_FROM = 10_000  # Queries and candidates. In a smaller search, building an index costs more than it saves.
-MOST_USELESS = 2  # After this many indexes in a row have not been quicker, no more are built.
+TRITON_COPY_SHARE = 0.25  # The most of a card's memory that Triton's float16 copy of the features should take.
 MEMORY_GIB = 1.0
 
 
@@ -32,6 +34,7 @@ def match_nearest(
     labels: Tensor,
     domains: Tensor,
     *,
+    candidates: int | None = None,
     approximate: bool = False,
     group: "ProcessGroup | None" = None,
     backend: str = "auto",
@@ -46,6 +49,8 @@ def match_nearest(
     The table is the one that float64 differences give, with the lowest index among equals.
 
     Args:
+        candidates: give so many for each match, nearest first, as `[rows, K, candidates]`, with -1 where there are
+            fewer. The base domain's column has the base sample, and then its nearest in that domain.
         approximate: search large groups on FAISS IVF indexes, where that is quicker. The share of matches that are
             the true nearest is estimated on a sample, logged by the `fastdg` logger, and passed to `on_recall`.
         group: every rank passes its share, and gets the whole table, which indexes the shares joined in rank order.
@@ -60,74 +65,50 @@ def match_nearest(
             [1, 2]])
     """
     _backends.check_name("match_nearest", backend)
+    _checks.optional_count("candidates", candidates)
     memory_gib = None if memory_gib is None else _checks.positive("memory_gib", memory_gib)
-    source = Source(features, labels, domains, group, device)
+    source, k = Source(features, labels, domains, group, device), int(candidates or 1)
     source.narrow(width, generator)
-    groups = Groups.of(source.labels, source.domains)
+    groups = Groups.of(source.labels, source.domains, within_base=k > 1)
+    table = groups.table[..., None] if k == 1 else groups.table.new_full((*groups.table.shape, k), -1)
     in_blocks = group is not None or memory_gib is not None or source.device != features.device
+    unfit = declined(k, source.device)
     if approximate:
-        check_approximate(backend, source.device)
-    elif backend == "auto" and _triton_is_unfit(source, in_blocks) and _suits_faiss(groups):
+        check_approximate(backend, source.device, unfit.get("faiss"))
+    elif backend == "auto" and not unfit and _triton_is_unfit(source, in_blocks) and _suits_faiss(groups):
         backend = "faiss" if _backends.may_take_faiss("match_nearest", source.device) else "auto"
-    backend = _backends.choose("match_nearest", backend, source.device)
-    if backend == "native" and not (in_blocks or approximate):
-        from fastdg.matching._nearest_native import fill_unchecked
+    backend = _backends.choose("match_nearest", backend, source.device, unfit)
+    fill: Fill = partial(search, backend=backend)
+    if approximate:
+        fill = index = import_module("fastdg.matching._ivf").Approximate(backend, source.world)
 
-        if fill_unchecked(source.features, groups):
-            return groups.table
+    def whole(points: Points) -> Searches:
+        return Searches(points, points, groups.order, groups.order, groups.segments, table)
 
-    source.require_finite()
-    fill = _Approximate(exact_search(backend), source.world) if approximate else exact_search(backend)
-    if len(groups.segments) and in_blocks:
-        fill_in_blocks(source, groups, fill, memory_gib or MEMORY_GIB)
-    elif len(groups.segments):
-        fill(source.features, groups)
-    if isinstance(fill, _Approximate):
-        logging.getLogger("fastdg").info("approximate matching: estimated recall %.3f", recall := fill.recall(source))
+    # The extension checks the rows that it reads, which saves a pass over them.
+    unchecked = backend == "native" and not (in_blocks or approximate) and groups.reads_all()
+    if not (unchecked and import_module("fastdg.matching._native").search(whole(Points(source.features, inf)), False)):
+        points = source.require_finite()
+        if in_blocks and len(groups.segments):
+            fill_in_blocks(source, replace(groups, table=table), fill, memory_gib or MEMORY_GIB)
+        else:
+            fill(whole(points))
+    if approximate:
+        logging.getLogger("fastdg").info("approximate matching: estimated recall %.3f", recall := index.recall(source))
         if on_recall:
             on_recall(recall)
-    return source.merged(groups.table)
+    table = source.merged(table)
+    if k > 1:  # A base sample comes first, even before an earlier copy of it.
+        bases = groups.table.to(table.device)
+        own, others = bases[bases >= 0], table[bases >= 0]
+        table[bases >= 0] = torch.cat([own[:, None], without_own(others, others, own)], 1)
+    return table if candidates else table[..., 0]
 
 
-class _Approximate:
-    """Sends large searches to an IVF index and the others to `exact`, and keeps count."""
-
-    def __init__(self, exact: Fill, world: int) -> None:
-        self.exact, self.world, self.missed, self.searched = exact, world, 0.0, 0
-        self.useless = 0  # indexes in a row
-
-    def __call__(self, features: Tensor, groups: Groups) -> None:
-        from fastdg.matching import _nearest_ivf
-
-        queries, candidates = groups.segments[:, 1], groups.segments[:, 3]
-        large = (queries >= APPROXIMATE_FROM // self.world) & (candidates >= APPROXIMATE_FROM)
-        if not large.all():
-            self.exact(features, replace(groups, segments=groups.segments[~large]))
-        for search in replace(groups, segments=groups.segments[large]).searches():
-            recall = _nearest_ivf.search(features, search, self.exact) if self.useless < MOST_USELESS else None
-            if recall is None:
-                search.matches.copy_(_nearest_ivf.exactly(features, search.queries, search.candidates, self.exact))
-                self.useless += 1
-            else:
-                self.missed, self.useless = self.missed + (1 - recall) * len(search.queries), 0
-                _backends.used["match_nearest"] = "faiss"
-        self.searched += int(queries.sum())
-
-    def recall(self, source: Source) -> float:
-        counts = torch.tensor([self.missed, self.searched], dtype=torch.float32, device=source.device)
-        missed, searched = (counts if source.group is None else _ranks.summed(counts, source.group)).tolist()
-        return float(1 - missed / max(searched, 1))
-
-
-def exact_search(backend: str) -> Fill:
-    fill: Fill = import_module(f"fastdg.matching._nearest_{backend}").fill
-    return fill
-
-
-def check_approximate(backend: str, device: torch.device) -> None:
+def check_approximate(backend: str, device: torch.device, unfit: str | None = None) -> None:
     if backend not in ("auto", "faiss"):
         raise RuntimeError(f"match_nearest cannot use backend={backend!r}: approximate search runs on FAISS")
-    if reason := _backends.why_not("faiss", device):
+    if reason := unfit or _backends.why_not("faiss", device):
         raise RuntimeError(f"approximate search runs on FAISS, but {reason}")
 
 
@@ -139,7 +120,7 @@ def _triton_is_unfit(source: Source, in_blocks: bool) -> bool:
     if _backends.fastest("match_nearest", source.device) != "triton":
         return True
     room = TRITON_COPY_SHARE * torch.cuda.get_device_properties(source.device).total_memory
-    return not in_blocks and 4 * source.features.numel() > room
+    return not in_blocks and 2 * source.features.numel() > room
 
 
 def _suits_faiss(groups: Groups) -> bool:

@@ -1,15 +1,18 @@
 """Prints the sm_90 machine code of one real kernel, as JSON. Needs no interpreter."""
 
 import json
+import sys
 
 from bench.compile_for_gpu import dump, pretend_gpu
-from fastdg.kernels import _launch, nearest
+from fastdg.kernels import _launch, search
 
 
 def print_sass(kernel, grid, *args, **options):
-    print(json.dumps(dump(kernel.warmup(*args, grid=grid, **options).asm["cubin"], "-sass")))
+    if kernel is search.shortlist_kernel:
+        print(json.dumps(dump(kernel.warmup(*args, grid=grid, **options).asm["cubin"], "-sass")))
+        sys.exit()
 
 
 pretend_gpu(90)
 _launch.launch, _launch.is_hopper = print_sass, lambda device: True
-next(nearest.examples(hopper=True)).run()
+next(search.examples(hopper=True)).run()

@@ -61,7 +61,7 @@ def test_losses_on_tensor_cores_are_near_the_reference(monkeypatch, request, op,
     seen, dot = set(), InterpreterBuilder.create_dot
 
     def watched(self, a, b, total, precision, *rest):
-        seen.add("bfloat16" if a.dtype.scalar.is_bf16() else precision.name)
+        seen.add({"bf16": "bfloat16", "fp16": "float16"}.get(a.dtype.scalar.name, precision.name))
         return dot(self, a, b, total, precision, *rest)
 
     monkeypatch.setattr(InterpreterBuilder, "create_dot", watched)
@@ -74,4 +74,4 @@ def test_losses_on_tensor_cores_are_near_the_reference(monkeypatch, request, op,
     widen = 5 if kind == "TF32" else 30
     assert_like_reference(getattr(fastdg, op), getattr(reference, op), x, ids, backend="triton", widen=widen)
     gram_form = shape == (30, 200)  # It cancels, so it keeps float32's products.
-    assert seen == {"TF32x3" if gram_form and kind == "bfloat16" else kind}
+    assert seen == {"float16" if op != "coral" else "TF32x3" if gram_form and kind == "bfloat16" else kind}

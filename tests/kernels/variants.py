@@ -7,7 +7,7 @@ import torch
 import triton
 
 from bench.compile_for_gpu import pretend_gpu
-from fastdg.kernels import _launch, contrast, coral, nearest
+from fastdg.kernels import _launch, contrast, coral, search
 
 keys = set()
 
@@ -30,8 +30,9 @@ def run(example, rows, *options):
     return lambda width: example((*rows, width), torch.bfloat16, *options).run()
 
 
-def search(width):
-    nearest.search(torch.empty(256, width), torch.empty(128), torch.tensor([[0, 64, 64, 64]]))
+def measure(width):
+    x, rows = torch.empty(256, width), torch.arange(256)
+    search.squared_distances(x, None, rows, x, None, rows)
 
 
 infonce = partial(contrast.example, "infonce")
@@ -44,6 +45,6 @@ counts = {
     "narrow infonce": new_variants(run(infonce, (64, 5)), [128, 80, 96, 112]),
     "gram coral": new_variants(run(coral.example, (96,), "gram"), [512, 768, 1280, 2048]),
     "covariance coral": new_variants(run(coral.example, (65536,)), [512, 64, 256, 768]),
-    "search": new_variants(search, [512, 32, 96, 2048]),
+    "search": new_variants(measure, [512, 32, 96, 2048]),
 }
 print(json.dumps(counts))

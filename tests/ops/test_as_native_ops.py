@@ -31,12 +31,12 @@ def test_opcheck(backend, device, case):
     ids, x = randint(3, 12).to(device), randn(12, 2, 5).to(device)
     x = (x if case == "matched" else x[:, 0].clone()).requires_grad_()
     op, rest = (
-        (torch.ops.fastdg.coral, (None, True, None, backend))
+        (torch.ops.fastdg.coral, (ids, None, True, None, backend))
         if case == "coral"
-        else (torch.ops.fastdg.infonce, (None, None, 0.1, True, None, backend))
+        else (torch.ops.fastdg.contrast, (0.1, ids, None, None, "infonce", True, None, backend, None))
     )
-    assert set(torch.library.opcheck(op, (x, True, ids, *rest)).values()) == {"SUCCESS"}
-    assert set(torch.library.opcheck(op, (x.detach(), False, ids, *rest)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(op, (x, True, *rest)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(op, (x.detach(), False, *rest)).values()) == {"SUCCESS"}
 
 
 @each_loss

@@ -6,7 +6,8 @@ from helpers import need, randint, randn
 
 import fastdg
 from fastdg import reference
-from fastdg.matching import _source, nearest
+from fastdg._shared import _backends
+from fastdg.matching import _source
 
 
 @pytest.mark.parametrize(
@@ -30,8 +31,10 @@ def test_blocks_stay_within_the_budget_and_give_the_same_table(backend, rows, de
 
 @pytest.fixture
 def faiss_device(device, monkeypatch):
-    monkeypatch.setattr(nearest, "APPROXIMATE_FROM", 500)
-    return need("faiss", device)
+    need("faiss", device)
+    for name in ("SMALLEST", "SMALLEST_BESIDE_TRITON"):
+        monkeypatch.setattr(f"fastdg.matching._ivf.{name}", 500)
+    return device
 
 
 @pytest.mark.parametrize("kind", ["clusters", "no structure", "offset", "all equal", "far apart"])
@@ -59,7 +62,7 @@ def test_approximate_search_reaches_its_recall_says_so_and_leaves_no_gap(kind, f
 
 def test_queries_whose_cells_are_empty_are_searched_exactly(faiss_device, monkeypatch):
     monkeypatch.setattr(
-        "fastdg.matching._nearest_ivf.Index.look_up", lambda index, q, *_: q.new_full((len(q),), -1).long()
+        "fastdg.matching._ivf.Index.look_up", lambda index, q, *_: q.new_full((len(q), 1), -1).long()
     )
     inputs = [x.to(faiss_device) for x in (randn(1200, 4), torch.zeros(1200).long(), torch.arange(1200) % 2)]
     assert torch.equal(fastdg.match_nearest(*inputs, approximate=True), fastdg.match_nearest(*inputs))
@@ -83,7 +86,7 @@ def test_a_bad_value_is_found_in_any_row_though_the_search_does_the_checking(lon
 
 
 def test_approximate_search_is_exact_where_an_index_would_not_be_quicker(faiss_device, monkeypatch):
-    from fastdg.matching._nearest_ivf import Index
+    from fastdg.matching._ivf import Index
 
     built, init, said = [], Index.__init__, []
     monkeypatch.setattr(Index, "__init__", lambda *args: built.append(init(*args)))
@@ -119,3 +122,12 @@ def test_a_narrow_table_has_bounded_rows_of_one_class_and_gives_every_sample_its
             )
     if name != "random":
         assert torch.equal(match(*inputs, width=40), match(*inputs))
+
+
+@pytest.mark.parametrize("memory_gib", [None, 1300 * 16 * 16 / 2**30])
+def test_approximate_candidates_are_mostly_the_true_ones(faiss_device, memory_gib):
+    features = 4 * randn(20, 16)[randint(20, 2400)] + randn(2400, 16, seed=1)
+    inputs = [x.to(faiss_device) for x in (features, torch.zeros(2400).long(), torch.arange(2400) % 2)]
+    table = fastdg.match_nearest(*inputs, candidates=3, approximate=True, memory_gib=memory_gib)
+    assert _backends.used["match_nearest"] == "faiss" and (table >= 0).all()
+    assert (table == fastdg.match_nearest(*inputs, candidates=3))[:, 1].float().mean() > 0.85

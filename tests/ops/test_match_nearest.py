@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from fastdg import match_nearest, reference
 from fastdg._shared import _backends
-from fastdg.matching import _duplicates, _settle
+from fastdg.matching import _dense, _duplicates, _search, _searches
 
 each_backend = pytest.mark.parametrize("backend", _backends.SERVES["match_nearest"])
 
@@ -80,34 +80,10 @@ def test_awkward_features(backend, device, case):
     check(backend, device, awkward(case))
 
 
-@pytest.fixture
-def cdist_outputs(monkeypatch):
-    """How many distances each call of `cdist` gives."""
-    outputs, cdist = [], torch.cdist
-
-    def counted(a, b, **options):
-        outputs.append(a.shape[:-1].numel() * b.shape[-2])
-        return cdist(a, b, **options)
-
-    monkeypatch.setattr(torch, "cdist", counted)
-    return outputs
-
-
-@pytest.mark.parametrize("block", [7, 1000])
-@pytest.mark.parametrize("case", [*CASES, "whole numbers", "huge float64", "tiny float64"])
-def test_a_shortened_rescan_is_exact(case, block, device, monkeypatch):
-    monkeypatch.setattr(_settle, "DIRECT_VALUES", 0)
-    for module in (_settle, _duplicates):
-        monkeypatch.setattr(module, "strip_rows", lambda columns, device: block)
-    x = {
-        "whole numbers": randint(3, 120, 6).double() / 10,  # Different rows tie, but for rounding.
-        "huge float64": randn(120, 5).double() * 4e153,
-        "tiny float64": randn(120, 5).double() * 1e-162,
-    }.get(case)
-    x = (awkward(case, 120) if x is None else x).to(device)
-    samples = torch.arange(120, device=device)
-    want = reference.match_nearest(x.double(), samples * 0, samples // 70)[:, 1]
-    assert torch.equal(_settle.rescan(x, samples[:70], samples[70:]), want)
+@pytest.mark.parametrize("backend", ["torch", "faiss", "triton"])
+@pytest.mark.parametrize("scale", [4e153, 1e-162, 1e307])
+def test_float64_distances_that_overflow_or_vanish_tie(backend, device, scale):
+    check(backend, device, randn(120, 1).double() * scale)
 
 
 def test_different_rows_with_one_fingerprint_stay_apart(monkeypatch):
@@ -118,7 +94,9 @@ def test_different_rows_with_one_fingerprint_stay_apart(monkeypatch):
 
 @pytest.mark.parametrize("backend", ["torch", "faiss", "triton"])
 @pytest.mark.parametrize("case", ["all equal", "most equal", "a few points", "nearly equal"])
-def test_collapsed_features_take_few_differences(backend, case, device, cdist_outputs):
+def test_collapsed_features_take_few_differences(backend, case, device, monkeypatch):
+    pairs, measured = [], _searches.Searches.measured
+    monkeypatch.setattr(_searches.Searches, "measured", lambda *a, **k: pairs.append(len(a[1])) or measured(*a, **k))
     x, samples = randn(800, 32), torch.arange(800)
     x = {
         "all equal": x[samples * 0],
@@ -128,27 +106,18 @@ def test_collapsed_features_take_few_differences(backend, case, device, cdist_ou
     }[case]
     inputs = x, samples * 0, samples % 2
     table = match_nearest(*(v.to(need(backend, device)) for v in inputs), backend=backend)
-    assert sum(cdist_outputs) < 10 * 400  # of 400 x 400 pairs
+    assert sum(pairs) < 10 * 400  # of 400 x 400 pairs
     assert torch.equal(table.cpu(), reference.match_nearest(x.double(), *inputs[1:]))
 
 
-def test_no_cdist_has_2_to_the_24_outputs(cdist_outputs, monkeypatch):
+def test_no_cdist_has_2_to_the_24_outputs(monkeypatch):
     """ROCm's fails from there."""
-    monkeypatch.setattr(_settle, "strip_rows", lambda columns, device: (1 << 25) // columns)  # as on a GPU
-    x, samples = torch.arange(8192.0)[:, None] % 4096, torch.arange(8192)
-    assert torch.equal(_settle._by_differences(x, samples[:4096], samples[4096:]), samples[4096:])
-    assert torch.equal(reference.match_nearest(x, samples * 0, samples // 4096)[:, 1], samples[4096:])
-    assert max(cdist_outputs) < 1 << 24
-
-
-def test_every_use_of_cdist_keeps_to_the_limit(cdist_outputs, monkeypatch):
-    monkeypatch.setattr(_settle, "CDIST_OUTPUTS", 9)
-    x, samples = torch.arange(40.0)[:, None] % 20, torch.arange(40)
-    queries, twins = samples[:20], samples[20:]
-    assert not _settle.distances_between(x, queries, twins).any()
-    assert torch.equal(_settle.nearest_of(x, queries, torch.stack([twins.flip(0), twins], 1)), twins)
-    assert torch.equal(_settle.rescan(x, queries, twins), twins)
-    assert max(cdist_outputs) <= 9
+    outputs, points = [], _searches.Points(torch.zeros(1, 1), 1)
+    monkeypatch.setattr(_searches, "strip_rows", lambda columns, device: (1 << 25) // columns)  # as on a GPU
+    monkeypatch.setattr(torch, "cdist", lambda a, b, **_: outputs.append(len(a)) or a)
+    rows = torch.zeros(1, dtype=torch.int64).expand(1 << 24)
+    _searches.Searches.between(points, points, 1).measured(rows, rows)
+    assert sum(outputs) == 1 << 24 > max(outputs)
 
 
 @pytest.mark.parametrize("case", ["plain", "near duplicates", "distant domains"])
@@ -160,8 +129,9 @@ def test_native_on_every_vector_width(vector_width, threads, device, case):
 @pytest.mark.parametrize("case", ["plain", "duplicates"])
 def test_groups_larger_than_a_block(backend, device, monkeypatch, case):
     need(backend, device)
-    for module in (f"_nearest_{backend}", "_settle"):
-        monkeypatch.setattr(f"fastdg.matching.{module}.strip_rows", lambda columns, device: 7)
+    monkeypatch.setattr(_dense, "TILE_KEYS", 30)
+    for module in (_dense, _search, _searches):
+        monkeypatch.setattr(module, "strip_rows", lambda columns, device: 7)
     check(backend, device, awkward(case, 400))
 
 
@@ -176,13 +146,13 @@ def test_exact_under_autocast_and_reduced_precision(backend, device):
 
 
 def test_triton_searches_in_one_launch(device, monkeypatch):
-    need("triton", device)
+    check("triton", device, randn(20, 8))  # Any trial comes first.
     from fastdg.kernels import _launch
 
     launches, launch = [], _launch.launch
-    monkeypatch.setattr(_launch, "launch", lambda *args, **options: launches.append(launch(*args, **options)))
+    monkeypatch.setattr(_launch, "launch", lambda *args, **k: launches.append(args[0].__name__) or launch(*args, **k))
     check("triton", device, randn(200, 8), randint(7, 200))
-    assert len(launches) == 1
+    assert launches.count("shortlist_kernel") == 1
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
@@ -209,3 +179,21 @@ def test_faiss_suits_only_large_groups():
     domains = randint(3, 100_000, seed=1)
     assert _suits_faiss(Groups.of(randint(2, 100_000), domains))
     assert not _suits_faiss(Groups.of(randint(345, 100_000), domains))
+
+
+@each_backend
+@pytest.mark.parametrize(("case", "k"), [("plain", 1), ("plain", 4), ("duplicates", 3), ("offset", 40)])
+@pytest.mark.parametrize("memory_gib", [None, 50 * 16 * 9 / 2**30])
+def test_candidates(backend, device, case, k, memory_gib):
+    inputs = awkward(case, 150, 9), randint(5, 150, seed=1).clamp(max=1), randint(3, 150, seed=2)
+    inputs[2][inputs[1] == 0] //= 2  # One class lacks a domain.
+    there = [x.to(need(backend, device)) for x in inputs]
+    table = match_nearest(*there, candidates=k, backend=backend, memory_gib=memory_gib).cpu()
+    assert torch.equal(table, reference.match_nearest(inputs[0].double(), *inputs[1:], candidates=k))
+    assert table.shape[2] == k and torch.equal(table[..., 0], match_nearest(*inputs))
+
+
+@pytest.mark.parametrize(("candidates", "error"), [(0, ValueError), (2.0, TypeError), (True, TypeError)])
+def test_bad_candidates_are_named(candidates, error):
+    with pytest.raises(error, match="candidates must be"):
+        match_nearest(randn(4, 2), randint(2, 4), randint(2, 4), candidates=candidates)

@@ -109,7 +109,7 @@ def two_domains(count, device):
 
 
 def test_an_ivf_search_fits_in_faisss_scratch_memory(gpu_faiss, device, monkeypatch):
-    monkeypatch.setattr(nearest, "APPROXIMATE_FROM", 500)
+    monkeypatch.setattr("fastdg.matching._ivf.SMALLEST", 500)
     monkeypatch.setattr("fastdg.matching._faiss._GPU_SCRATCH", scratch := 1 << 16)
     inputs = two_domains(2000, device)
     table = fastdg.match_nearest(*inputs, approximate=True, backend="faiss")
@@ -136,8 +136,8 @@ def test_torchs_cache_is_released_before_faiss_allocates(gpu_faiss, device):
         ({}, 100, {}, "triton"),
         ({"major": 7}, 100, {}, "faiss"),
         ({"major": 7}, 10_000, {}, "torch"),
-        ({"total_memory": 8000}, 100, {}, "faiss"),
-        ({"total_memory": 8000}, 100, {"memory_gib": 1}, "triton"),
+        ({"total_memory": 4000}, 100, {}, "faiss"),
+        ({"total_memory": 4000}, 100, {"memory_gib": 1}, "triton"),
     ],
 )
 def test_auto_takes_faiss_only_for_large_searches_that_triton_cannot_serve(

@@ -7,7 +7,7 @@ from helpers import need, randint, randn
 import fastdg
 from fastdg import reference
 from fastdg._shared import _backends
-from fastdg.matching import _ranked, k_nearest
+from fastdg.matching import _dense, k_nearest
 
 each_backend = pytest.mark.parametrize("backend", _backends.SERVES["neighbours"])
 each_metric = pytest.mark.parametrize("metric", ["cosine", "euclidean"])
@@ -60,7 +60,7 @@ def test_awkward_values(kind, metric, backend, device):
 @each_backend
 def test_random_shapes_and_blocks(backend, device, monkeypatch):
     luck, device = np.random.default_rng(0), need(backend, device)
-    monkeypatch.setattr(_ranked, "_TILE_KEYS", 50)
+    monkeypatch.setattr(_dense, "TILE_KEYS", 50)
     for seed in range(5 if backend == "triton" else 40):
         count, width, own = int(luck.integers(2, 150)), int(luck.integers(1, 70)), bool(luck.integers(2))
         k = int(luck.integers(1, min(count, 28) if backend == "triton" or seed % 2 else count))
@@ -82,17 +82,16 @@ def test_native_tiles_at_every_vector_width(metric, vector_width, threads):
     assert_like_reference(line[-9:], line, 3, "native", metric=metric)
 
 
-def test_triton_takes_long_shortlists_and_declines_longer(device):
-    x, device = randn(200, 40), need("triton", device)
-    assert_like_reference(x[:70], x, 28, "triton", device)
-    with pytest.raises(RuntimeError, match="at most 27 neighbours, and k is 28"):
-        fastdg.neighbours(x.to(device), x, 28, exclude_self=True, backend="triton")
+@pytest.mark.parametrize("k", [11, 200])
+def test_triton_takes_any_k(device, k):
+    x = randn(200, 40)
+    assert_like_reference(x[:9], x, k, "triton", need("triton", device))
 
 
-@pytest.mark.parametrize("backend", _ranked.RANKERS)
-def test_float32_scores_settle_ordinary_data_by_themselves(backend, device, monkeypatch):
+@pytest.mark.parametrize("backend", ["torch", "triton", "faiss"])
+def test_the_first_scores_settle_ordinary_data_by_themselves(backend, device, monkeypatch):
     """A second search would hide a back end whose shortlists are useless."""
-    monkeypatch.delattr(_ranked, "_without_copies")
+    monkeypatch.delattr(_dense, "without_copies")
     assert_like_reference(randn(50, 40), randn(300, 40, seed=1), 10, backend, need(backend, device))
 
 
@@ -110,7 +109,7 @@ def test_a_read_only_memory_map_is_read_a_block_at_a_time(dtype, tmp_path, monke
     np.save(tmp_path / "x.npy", x)
     mapped, sizes, search = np.load(tmp_path / "x.npy", mmap_mode="r"), [], k_nearest.search
     monkeypatch.setitem(k_nearest.BLOCK_VALUES, "cpu", 7200)
-    monkeypatch.setattr(k_nearest, "search", lambda q, c, *rest: sizes.extend([len(q), len(c)]) or search(q, c, *rest))
+    monkeypatch.setattr(k_nearest, "search", lambda s, how: sizes.extend([len(s.queries), len(s.keys)]) or search(s, how))
     whole = torch.tensor(x.astype(float))
     assert torch.equal(fastdg.neighbours(mapped, mapped, 4)[1], reference.neighbours(whole, whole, 4)[1])
     assert torch.equal(fastdg.neighbours(whole, x[::-1], 4)[1], reference.neighbours(whole, whole.flip(0), 4)[1])

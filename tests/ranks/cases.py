@@ -16,7 +16,6 @@ from torch.nn.parallel import DistributedDataParallel
 import fastdg
 from fastdg._shared import _backends
 from fastdg._shared._ranks import SizedGroup
-from fastdg.matching import nearest
 
 CPU = torch.device("cpu")
 CASES = {}
@@ -103,7 +102,8 @@ def approximate_case(group, folder):
     points, recalls = torch.randn(600, 4), []
     features, domains = torch.cat([points, points + 1e-4]), torch.arange(1200) // 600
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(nearest, "APPROXIMATE_FROM", 100)
+        for name in ("SMALLEST", "SMALLEST_BESIDE_TRITON"):
+            patch.setattr(f"fastdg.matching._ivf.{name}", 100)
         table = fastdg.match_nearest(
             *own(500, group, features, domains * 0, domains), approximate=True, group=group, on_recall=recalls.append
         )

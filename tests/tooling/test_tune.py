@@ -28,7 +28,7 @@ def test_a_child_is_replaced_after_an_error_a_crash_and_a_hang():
 def test_a_tile_that_does_not_compile_is_listed_and_the_next_is_timed(monkeypatch, capsys):
     pytest.importorskip("triton")
     monkeypatch.setattr(tune, "neighbours", lambda tile, free: [tile._replace(rows=48), tile._replace(stages=1)])
-    tune.main(["--tiny", "--only", "nearest"])
+    tune.main(["--tiny", "--only", "SMALL"])
     out = capsys.readouterr().out
     assert out.count("passed over") == 1 and "passed over Tile(rows=48" in out
     assert "] = Tile(" in out and "] = Tile(rows=48" not in out
