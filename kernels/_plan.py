@@ -48,43 +48,78 @@ def current_stream(device: int) -> int:
     return triton.runtime.driver.active.get_current_stream(device)
 
 
+@cache
+def _parameters(kernel: Any) -> tuple[list[str], list[bool]]:
+    """Their names, and which are constants. A kernel annotates no other."""
+    return kernel.arg_names, [name in kernel.fn.__annotations__ for name in kernel.arg_names]
+
+
+compiled_kernels: dict[tuple[Any, ...], Any] = {}  # Plans share them, so a new batch size needs no ordinary launch.
+
+
 class Pass:
     """The steps of a forward or a backward pass. Each is a kernel or a function, a grid or None, and arguments."""
 
     def __init__(self) -> None:
         self.steps: list[tuple[Any, tuple[int, ...] | None, tuple[Any, ...], dict[str, Any]]] = []
-        self.replays: dict[Any, list[tuple[Any, ...]]] = {}  # By what else Triton specialises on.
+        self.replays: dict[Any, list[tuple[Any, ...]]] = {}  # By the gradient's dtype and the addresses' alignment.
 
     def run(self, tensors: list[Any], device: torch.device, dtype: torch.dtype | None = None) -> None:
         addresses = [x.data_ptr() if isinstance(x, Tensor) else 0 for x in tensors]
         variant = dtype, *[address % 16 == 0 for address in addresses]
         replay = self.replays.get(variant)
         if replay is None:
-            compiled = self._run_ordinarily(tensors)
-            if why_not_replayed(device) is None:
-                self.replays[variant] = [self._recorded(*both) for both in zip(compiled, self.steps, strict=True)]
-        elif device.index == torch.cuda.current_device():
+            if why_not_replayed(device):
+                self._run_ordinarily(tensors)
+                return
+            described = [self._described(step, device, variant) for step in self.steps]
+            keys = [key for key, _, _ in described]
+            found = [key and compiled_kernels.get(key) for key in keys]
+            if ran := None in found:
+                found = self._run_ordinarily(tensors)
+                compiled_kernels.update((key, kernel) for key, kernel in zip(keys, found, strict=True) if key)
+            self.replays[variant] = replay = list(map(self._recorded, found, described))
+            if ran:
+                return
+        if device.index == torch.cuda.current_device():
             self._replay(replay, tensors, addresses, device.index)
         else:
             with torch.cuda.device(device):
                 self._replay(replay, tensors, addresses, device.index)
 
     def _run_ordinarily(self, tensors: list[Any]) -> list[Any]:
-        tensor_of, compiled = cache(lambda buffer: buffer.of(tensors)), []
+        compiled = []
         for target, grid, args, options in self.steps:
-            target, *given = [tensor_of(arg) if type(arg) is Buffer else arg for arg in (target, *args)]
+            target, *given = [arg.of(tensors) if type(arg) is Buffer else arg for arg in (target, *args)]
             compiled.append(target(*given) if grid is None else _launch.launch(target, grid, *given, **options))
         return compiled
 
     @staticmethod
-    def _recorded(compiled: Any, step: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _described(step: tuple[Any, ...], device: torch.device, variant: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A key with all that Triton specialises on, the values of the launch, and where its addresses go."""
         target, grid, args, options = step
         if grid is None:
-            return None, [target, *args], ()
-        head = *(*grid, 1, 1)[:3], None, compiled.function, compiled.packed_metadata, None, None, None
-        values = [*head, *args, *[options[name] for name in target.arg_names[len(args) :]]]
-        buffers = [(place, value) for place, value in enumerate(values) if type(value) is Buffer]
-        return compiled.run, values, [(place, buffer.home, buffer.offset or 0) for place, buffer in buffers]
+            return (), [target, *args], ()
+        names, constant = _parameters(target)
+        key, pointers = [target, device, variant, *options.items()], []
+        for place, value in enumerate(args):
+            if (kind := type(value)) is Buffer:
+                pointers.append((place + 9, value.home, value.offset or 0))
+                key.append((value.home, value.dtype))
+            elif kind is int and not constant[place]:
+                key.append(1 if value == 1 else (value & 15 == 0, value >> 31))
+            else:  # A tuple that is no constant holds floats.
+                key.append(value if constant[place] else len(value) if kind is tuple else kind)
+        grid = (*grid, 1, 1)[:3]
+        return tuple(key), [*grid, *[None] * 6, *args, *[options[name] for name in names[len(args) :]]], pointers
+
+    @staticmethod
+    def _recorded(compiled: Any, described: tuple[Any, ...]) -> tuple[Any, ...]:
+        """After the grid come the stream, the function, its metadata and three hooks."""
+        key, values, pointers = described
+        if key:
+            values[4:6] = compiled.function, compiled.packed_metadata
+        return compiled.run if key else None, values, pointers
 
     @staticmethod
     def _replay(replay: list[tuple[Any, ...]], tensors: list[Any], addresses: list[int], device: int) -> None:
@@ -107,8 +142,8 @@ class Plan:
     loss, upstream = Buffer(LOSS), Buffer(UPSTREAM)
 
     def __init__(self, launcher: Callable[..., None], device: torch.device, tf32: bool, *described: Any) -> None:
-        self.key, self.device = (launcher, device, tf32, *described), device
-        self.hopper, self.tf32 = _launch.is_hopper(device), tf32
+        self.key: tuple[Any, ...] = launcher, device, tf32, *described
+        self.device, self.hopper, self.tf32 = device, _launch.is_hopper(device), tf32
         self.sizes = {KEPT: 0, SCRATCH: 0}
         self.shapes: list[tuple[int, ...]] = []
         self.forward, self.backward = Pass(), Pass()
@@ -122,8 +157,10 @@ class Plan:
         return Buffer(home, *description) if is_tensor else description
 
     def _reserve(self, home: int, shape: tuple[int, ...], dtype: torch.dtype) -> Buffer:
+        size = math.prod(shape) * dtype.itemsize
+        home = KEPT if size <= SMALL_SCRATCH else home
         offset = self.sizes[home]
-        self.sizes[home] += _launch.round_up(math.prod(shape) * dtype.itemsize, 256)
+        self.sizes[home] += size + -size % 256
         return Buffer(home, shape, dtype, (), offset)
 
     def kept(self, *shape: int, dtype: torch.dtype = torch.float32) -> Buffer:
@@ -132,7 +169,7 @@ class Plan:
 
     def scratch(self, *shape: int, dtype: torch.dtype = torch.float32) -> Buffer:
         """Unwritten memory for the forward pass alone."""
-        return self._reserve(KEPT if math.prod(shape) * dtype.itemsize <= SMALL_SCRATCH else SCRATCH, shape, dtype)
+        return self._reserve(SCRATCH, shape, dtype)
 
     def gradient(self, *shape: int) -> Buffer:
         """The next contiguous result of the backward pass, which holds every launch from here on. That pass may run
@@ -202,7 +239,8 @@ def why_not_replayed(device: torch.device) -> str | None:
     if ".".join(triton.__version__.split(".")[:2]) not in KNOWN_TRITONS:
         return f"fastdg knows how Triton {', '.join(KNOWN_TRITONS)} launch a kernel, and this is {triton.__version__}"
     try:
-        replay = Pass._recorded(probe.launch_one(device), (probe.probe_kernel, (1,), (Buffer(0),), {}))
+        described = Pass._described((probe.probe_kernel, (1,), (Buffer(0),), {}), device, ())
+        replay = Pass._recorded(probe.launch_one(device), described)
         out = torch.empty(1, dtype=torch.float32, device=device)
         with torch.cuda.device(device):
             Pass._replay([replay], [out], [out.data_ptr()], out.device.index)

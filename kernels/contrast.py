@@ -187,7 +187,8 @@ def contrast(
             _wide.multiply(plan, part, w, w_low, z, low, dz, first, symmetric, small if few else None)
 
     programs = len(rows) // strips["ROWS"]
-    grad, slope, alongs = plan.gradient(*shape), *((plan.gradient(), plan.kept(programs)) if learnt else (None, None))
+    grad = plan.gradient(*shape)
+    slope, alongs = (plan.gradient(), plan.kept(programs)) if learnt else (None, None)
     plan.launch(
         project_kernel, (programs,), *pairs, dz, inverse, plan.upstream, grad, slope, alongs, counter, grid[1],
         anchors.stop, int(mean), first, padded, d, width, root, **strips,

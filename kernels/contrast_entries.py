@@ -111,10 +111,11 @@ def project_kernel(
     `grad`. The last program adds up those parts for the `slope` in tau. Memory-bound.
     """
     i = first + tl.program_id(0) * ROWS
-    rows, along = i + tl.arange(0, ROWS), tl.zeros((ROWS,), tl.float32)
+    rows, along, square = i + tl.arange(0, ROWS), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
     for k in range(0, width, DEPTH):
         unit, total = strip(z, low, dz, i, k, splits, first, padded, width, ROWS, DEPTH)
-        along += tl.sum(unit * total, 1) / (root * root)
+        along, square = along + tl.sum(unit * total, 1), square + tl.sum(unit * unit, 1)
+    along = tl.where(square == 0, 0, tl.div_rn(along, square))  # Rounding has left `square` a little off root^2.
     pairs, inverse_tau = tl.where(mean != 0, tl.maximum(tl.load(totals + 1), 1), 1), tl.load(totals + 4)
     factor = (tl.load(upstream) * inverse_tau / (pairs * weight_scale(totals))).to(tl.float32)
     scale, source = tl.load(inverse + rows)[:, None], tl.load(runs + 5 * padded + rows).to(tl.int64)[:, None]

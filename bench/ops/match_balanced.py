@@ -38,7 +38,7 @@ def evenly_used(domains: Tensor, ours: Tensor, nearest: Tensor) -> None:
     assert torch.equal(domains[ours], domains[nearest]), "the tables differ in form"
     uses = ours.flatten().bincount(minlength=len(domains))
     for own in (uses[domains == domain] for domain in domains.unique()):
-        assert own.min() >= max(1, own.max() - 1), "the samples are not used evenly"
+        assert int(own.min()) >= max(1, int(own.max()) - 1), "the samples are not used evenly"
 
 
 def gaussian(samples: int, width: int, classes: int, k: int, device: str, tiny: bool) -> Problem:

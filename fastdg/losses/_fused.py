@@ -125,7 +125,7 @@ def _registered(name: str, compute: Callable[..., Any], arguments: str, inputs: 
             gradients = _unscaled(gradients.finish, features, gradients.saved)
         grad, *slopes = _listed(gradients)
         # Some rows of a larger gradient would not lie as the compiler expects.
-        return loss, grad.to(_traced_gradient_dtype(features), copy=grad.storage_offset() > 0), *slopes
+        return loss, grad.to(_traced_gradient_dtype(features), copy=bool(grad.storage_offset())), *slopes
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.has_grad = inputs[1]

@@ -21,7 +21,6 @@ def infonce(
     The positives are all pairs with one label and, if `domains` is given, from different domains. Without `domains` it
     equals pytorch-metric-learning's `NTXentLoss`.
 
-    >>> import torch
     >>> features = torch.tensor([[1.0, 0.0], [0.0, 1.0], [1.0, 0.0], [0.0, 1.0]])
     >>> infonce(features, torch.tensor([0, 1, 0, 1]), tau=1.0)  # log(1 + 2 / e)
     tensor(0.5514)

@@ -22,7 +22,6 @@ def match_infonce(
     `-log(exp s(j,k) / (exp s(j,k) + sum of exp s(j,i)))`, the sum running over the entries of other labels.
     Entries where `mask` `[B, K]` is False take no part. `tau` may be a 0-d tensor, and then gets its gradient.
 
-    >>> import torch
     >>> features = torch.tensor([[[1.0, 0.0], [1.0, 0.0]], [[0.0, 1.0], [0.0, 1.0]]])
     >>> match_infonce(features, torch.tensor([0, 1]), tau=1.0)  # log(1 + 2 / e)
     tensor(0.5514)

@@ -21,7 +21,6 @@ def supcon(
     `-log(exp s(p) / sum of exp s(i))`, the sum running over every other sample. Its positives are the others of its
     label, and an anchor that has none is left out. `tau` may be a 0-d tensor, and then gets its gradient.
 
-    >>> import torch
     >>> features = torch.tensor([[1.0, 0.0], [0.0, 1.0], [1.0, 0.0], [0.0, 1.0]])
     >>> supcon(features, torch.tensor([0, 1, 0, 1]), tau=1.0)  # log(1 + 2 / e)
     tensor(0.5514)

@@ -1,30 +1,19 @@
 """Samples grouped by class and domain, and the layout of the match table that follows from the groups."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-
-class Search(NamedTuple):
-    """One class's base samples against its samples in one other domain."""
-
-    queries: Tensor
-    candidates: Tensor
-    matches: Tensor  # The part of the table's column that this search fills: a view.
 
 
 @dataclass(frozen=True)
 class Groups:
     """A table, and the searches that complete it.
 
-    `order` lists the samples by class, then domain, then index, and `keys` is equal within a group. `segments` are as
+    `order` lists the samples by class, then domain, then index. `segments` are as
     in `Searches`, with `order` for both of its orders.
     """
 
-    keys: Tensor
     order: Tensor
     segments: Tensor
     table: Tensor
@@ -37,7 +26,7 @@ class Groups:
         # A radix sort takes a pass for each byte.
         keys, order = (keys.short() if classes * names < 1 << 15 else keys).sort(stable=True)
         if not len(labels):
-            return Groups(keys, order, labels.new_empty(0, 6), labels.new_empty(0, 0))
+            return Groups(order, labels.new_empty(0, 6), labels.new_empty(0, 0))
         counts = keys.bincount(minlength=classes * names)
         starts = (counts.cumsum(0) - counts).view(classes, names)
         counts = counts.view_as(starts)
@@ -50,17 +39,12 @@ class Groups:
         table = labels.new_full((len(anchors), names), -1).scatter_(1, base[rows], anchors[:, None])
         c, k = (counts if within_base else counts.scatter(1, base, 0)).nonzero(as_tuple=True)
         segments = torch.stack([base_start[c], height[c], starts[c, k], counts[c, k], first_row[c], k], 1)
-        return Groups(keys, order, segments, table)
+        return Groups(order, segments, table)
 
     def reads_all(self) -> bool:
         """Whether every sample is in a search, as it is unless its class is in one domain alone."""
         searched = dict(self.segments[:, :4].reshape(-1, 2).tolist())
         return 0 < sum(searched.values()) == len(self.order)
-
-    def searches(self) -> Iterator[Search]:
-        for start, height, other, count, row, column in self.segments.tolist():
-            queries, candidates = self.order[start : start + height], self.order[other : other + count]
-            yield Search(queries, candidates, self.table[row : row + height, column])
 
 
 def _dense(values: Tensor) -> tuple[int, Tensor]:

@@ -40,9 +40,8 @@ def assign_large(queries: LazyPoints, candidates: LazyPoints, backend: str) -> T
         more = _edges(queries, candidates, prices, backend)
         query, candidate, cosine = map(torch.cat, zip((query, candidate, cosine), more, strict=True))
         keys, order = (query * count + candidate).sort(stable=True)
-        query, candidate, cosine = _at(
-            order[keys.diff(prepend=keys[:1] - 1) > 0], query, candidate, cosine
-        )  # Each once.
+        distinct = order[keys.diff(prepend=keys[:1] - 1) > 0]
+        query, candidate, cosine = _at(distinct, query, candidate, cosine)
         for temperature in temperatures:
             shares = _log_shares((cosine - prices.index_select(0, candidate)) / temperature, query, len(places))
             prices = prices + temperature * _logsumexp(shares, candidate, count)

@@ -56,9 +56,9 @@ def match_balanced(
     source = Source(features, labels, domains, group, device)
     source.require_finite()
     source.narrow(width, generator)
-    most = (
-        sys.maxsize if memory_gib is None else block_rows(_checks.positive("memory_gib", memory_gib), features.shape[1])
-    )
+    most = sys.maxsize
+    if memory_gib is not None:
+        most = block_rows(_checks.positive("memory_gib", memory_gib), features.shape[1])
     backend = _backends.choose("match_balanced", backend, source.device)
     groups = Groups.of(*torch.stack([source.labels, source.domains]).cpu())  # On a GPU, each size would be a wait.
     table = sent(groups.table, source.device)
@@ -127,9 +127,7 @@ class _Batch:
     def _directions(self) -> Take:
         features, centres = self.features, []
         for span in (*self.bases, *(span for spans in self.others for span in spans)):
-            first = features(
-                slice(span.start, span.start + 1)
-            )  # So that the mean's rounding does not grow with an offset.
+            first = features(slice(span.start, span.start + 1))  # So that an offset does not round the mean.
             means = [(some - first).div_(len(span)).sum(0) for some in _pieces(features, span, self.block)]
             centres += [first[0], sum(means[1:], means[0])]
         firsts, mean = torch.stack(centres[::2]), torch.stack(centres[1::2])

@@ -70,6 +70,7 @@ def launches(device, monkeypatch):
         monkeypatch.setattr(_plan, "why_not_replayed", lambda device: None)
         monkeypatch.setattr(_plan, "current_stream", lambda device: STREAM)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: None)
+    monkeypatch.setattr(_plan, "compiled_kernels", {})
     _plan.plan_for.cache_clear()
     yield found
     _plan.plan_for.cache_clear()
@@ -116,6 +117,18 @@ def test_what_triton_specialises_on_is_not_replayed_for_another(device, launches
         launches.ordinary = 0
         check("infonce", other)
         assert launches.ordinary
+
+
+def test_a_new_batch_size_is_replayed_unless_triton_would_compile_anew(device, launches):
+    def ordinary_launches(n, d):
+        launches.ordinary = 0
+        assert_like_reference(
+            fastdg.infonce, reference.infonce, randn(n, d).to(device), randint(3, n), backend="triton"
+        )
+        return launches.ordinary
+
+    assert ordinary_launches(21, 19) and not ordinary_launches(22, 19) and not ordinary_launches(130, 21)
+    assert ordinary_launches(21, 16) and ordinary_launches(21, 70)
 
 
 def test_threads_share_plans_while_the_batch_size_changes(device, launches):

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import fastdg
 
@@ -23,5 +24,5 @@ print(json.dumps(sorted({name.split(".")[0] for name in set(sys.modules) - befor
 def test_public_names_exist_and_their_examples_hold(name):
     public = getattr(fastdg, name)
     assert public.__doc__
-    for example in doctest.DocTestFinder().find(public, name):
+    for example in doctest.DocTestFinder().find(public, name, extraglobs={"torch": torch}):
         assert doctest.DocTestRunner().run(example).failed == 0
