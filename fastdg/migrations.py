@@ -156,6 +156,7 @@ def config_of_run(flat: Values) -> dict[str, Values]:
     if test and not set(train) & set(test) and flat["val"] != "given":
         data |= {"train_domains": train, "test_domains": test}
     model, training = ({name: flat[name] for name in names.split() if name in flat} for names in (HDUVA, TRAINING))
+    training["compile"] = False
     model |= {"kind": flat["model"], "backbone": flat["backbone"]}
     if flat["backbone"] not in ("mlp", "cnn", "lenet", "conv_bn_pool_2"):  # These have no weights to ask for.
         model["pretrained"] = flat["pretrained"]

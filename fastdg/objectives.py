@@ -5,7 +5,7 @@ The metrics have scikit-learn's definitions, but not its checks, which over thou
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,7 +17,7 @@ from fastdg._shared._numeric import widened
 
 NO_LABEL = -100
 CALIBRATION_BINS = 15
-MOST_RANKED = 1 << 20  # samples times labels that are sorted at once, which bounds the memory
+ROWS_AT_ONCE = 4096  # that are transposed together, within the cache
 RARE = 0.3  # of an even share
 LOWER_IS_BETTER = ("rmse", "mae", "calibration_error")
 LIMITS = {"rmse": (0, math.inf), "mae": (0, math.inf), "r2": (-math.inf, 1), "pearson": (-1, 1)}  # Others are shares.
@@ -51,12 +51,12 @@ class Objective:
         self, predictions: Tensor, labels: Tensor, domains: Tensor, names: Sequence[Any], metrics: Sequence[str]
     ) -> dict[str, Any]:
         """Each metric pooled, in its worst domain and in each domain. `domains` are positions in `names`."""
-        predicted, true = predictions.double().numpy(), labels.numpy()
+        predicted, true = self._prepared(predictions, metrics), labels.numpy()
         present, sizes = domains.unique(return_counts=True)
         members = zip(present.tolist(), domains.argsort(stable=True).split(sizes.tolist()), strict=True)
         scores, by_domain = self._measured(metrics, predicted, true), {}
         for domain, samples in members:
-            own = self._measured(metrics, predicted[samples.numpy()], true[samples.numpy()])
+            own = self._measured(metrics, _rows_of(predicted, samples.numpy()), true[samples.numpy()])
             by_domain[names[domain]] = {"samples": len(samples), **own}
         for name in metrics:
             known = [(merit(name, own[name]), own[name]) for own in by_domain.values() if own[name] is not None]
@@ -66,8 +66,12 @@ class Objective:
 
     def score(self, metric: str, predictions: Tensor, labels: Tensor) -> float | None:
         """One metric, pooled."""
-        value: float | None = self._measured([metric], predictions.double().numpy(), labels.numpy())[metric]
+        value: float | None = self._measured([metric], self._prepared(predictions, [metric]), labels.numpy())[metric]
         return value
+
+    def _prepared(self, predictions: Tensor, metrics: Sequence[str]) -> np.ndarray:
+        """As the metrics take them. What is done here is done once, and not again for each domain."""
+        return predictions.double().numpy()
 
     def _measured(self, metrics: Sequence[str], predictions: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
         """None where these samples cannot support a metric."""
@@ -107,6 +111,18 @@ class Classification(Objective):
         worst = float((groups.bincount((predictions[:, 0] == labels).double()) / sizes).min())
         return {"worst_group_accuracy": worst} | super().scores(predictions, labels, domains, names, metrics)
 
+    def _prepared(self, predictions: Tensor, metrics: Sequence[str]) -> np.ndarray:
+        """Each class's scores lie together, since AUROC sorts them."""
+        given = (predictions if "auroc" in metrics else predictions[:, :2]).numpy()
+        prepared = np.empty(given.shape, order="F")
+        for start in range(0, len(given), ROWS_AT_ONCE):
+            rows = prepared[start : start + ROWS_AT_ONCE]
+            rows[:] = given[start : start + ROWS_AT_ONCE]
+            # Normalising again, in float64 logarithms, keeps the order of probabilities that would all round to 1.
+            if (logs := rows[:, 2:]).shape[1] > 2:
+                logs -= np.logaddexp.reduce(logs, 1, keepdims=True)
+        return prepared
+
     def _accuracy(self, predictions: np.ndarray, labels: np.ndarray) -> float:
         return float((predictions[:, 0] == labels).mean())
 
@@ -124,10 +140,8 @@ class Classification(Objective):
         if not logs.shape[1] or len(present) < 2 or (predictions[:, 0] < 0).any():
             return None
         if logs.shape[1] == 2:
-            return _mean_over_labels(_share_of_negatives_below, logs[:, 1:] - logs[:, :1], labels[:, None])
-        # Normalising again, in float64 logarithms, keeps the order of probabilities that would all round to 1.
-        logs = logs[:, present] - np.logaddexp.reduce(logs, 1, keepdims=True)
-        return _mean_over_labels(_share_of_negatives_below, logs, labels[:, None] == present)
+            return _mean_over_labels(_share_of_negatives_below, [(logs[:, 1] - logs[:, 0], labels)])
+        return _mean_over_labels(_share_of_negatives_below, ((logs[:, one], labels == one) for one in present))
 
     def _calibration_error(self, predictions: np.ndarray, labels: np.ndarray) -> float | None:
         """The expected gap between confidence and accuracy, over bins of equal width. scikit-learn has none."""
@@ -189,10 +203,10 @@ class Multilabel(Objective):
         return _as_columns(outputs).float().clamp(-1e30, 1e30)
 
     def _auroc(self, predictions: np.ndarray, labels: np.ndarray) -> float | None:
-        return _mean_over_labels(_share_of_negatives_below, predictions, labels)
+        return _mean_over_labels(_share_of_negatives_below, zip(predictions.T, labels.T, strict=True))
 
     def _average_precision(self, predictions: np.ndarray, labels: np.ndarray) -> float | None:
-        return _mean_over_labels(_precision, predictions, labels)
+        return _mean_over_labels(_precision, zip(predictions.T, labels.T, strict=True))
 
 
 class Tokens(Objective):
@@ -275,35 +289,36 @@ def _varies(values: np.ndarray) -> bool:
     return bool(np.all(np.ptp(values, axis=0) > 0))
 
 
-def _mean_over_labels(metric: Callable[..., Tensor], predictions: np.ndarray, labels: np.ndarray) -> float | None:
-    """Over the columns that have both a 0 and a 1, of the mean of `metric` over each one's positive samples.
+def _rows_of(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """In the layout that `values` has."""
+    return values.T.take(rows, 1).T if np.isfortran(values) else values[rows]
 
-    `metric` takes `[labels, samples]`: the scores in ascending order, which are positive, and which are negative.
+
+def _mean_over_labels(
+    metric: Callable[[np.ndarray, np.ndarray], float], columns: Iterable[tuple[np.ndarray, np.ndarray]]
+) -> float | None:
+    """Over the pairs of scores and labels that have both a 0 and a 1.
+
+    `metric` takes the positive samples' scores and the negative ones', each ascending. Sorting values alone is many
+    times as fast as finding their order.
     """
-    usable = np.flatnonzero((labels == 0).any(0) & (labels == 1).any(0))
-    step, total = max(1, MOST_RANKED // len(labels)), 0.0
-    for start in range(0, len(usable), step):
-        columns = usable[start : start + step]
-        scores, order = torch.from_numpy(predictions.T[columns]).contiguous().sort()
-        true = torch.from_numpy(labels.T[columns]).gather(1, order)
-        positive = true == 1
-        each = metric(scores, positive, true == 0).masked_fill(~positive, 0)
-        total += float((each.sum(1) / positive.sum(1)).sum())
-    return total / len(usable) if len(usable) else None
+    values = []
+    for scores, labels in columns:
+        positive, negative = scores[labels == 1], scores[labels == 0]
+        if len(positive) and len(negative):
+            positive.sort()
+            negative.sort()
+            values.append(metric(positive, negative))
+    return sum(values) / len(values) if values else None
 
 
-def _share_of_negatives_below(scores: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
+def _share_of_negatives_below(positive: np.ndarray, negative: np.ndarray) -> float:
     """A tie counts half."""
-    above = (_count_above(scores, negative, ties=True) + _count_above(scores, negative, ties=False)) / 2
-    return 1 - above / negative.sum(1, keepdim=True)
+    halves = negative.searchsorted(positive, "left") + negative.searchsorted(positive, "right")
+    return int(halves.sum()) / (2 * len(positive) * len(negative))
 
 
-def _precision(scores: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
-    """With each score as the threshold."""
-    return _count_above(scores, positive, ties=True) / _count_above(scores, positive | negative, ties=True)
-
-
-def _count_above(scores: Tensor, among: Tensor, ties: bool) -> Tensor:
-    """For each of a row's ascending scores, how many of the samples `among` have a higher one."""
-    before = F.pad(among.cumsum(1, dtype=torch.float64), (1, 0))
-    return before[:, -1:] - before.gather(1, torch.searchsorted(scores, scores, right=not ties))
+def _precision(positive: np.ndarray, negative: np.ndarray) -> float:
+    """The mean, with each positive sample's score as the threshold."""
+    right, wrong = (len(scores) - scores.searchsorted(positive) for scores in (positive, negative))
+    return float((right / (right + wrong)).mean())

@@ -26,7 +26,7 @@ from fastdg.models.blueprint import Normalize
 from fastdg.outputs import RESULTS, read_json
 from fastdg.reading.sources import read
 from fastdg.reading.task import Request
-from fastdg.train.evaluation import infer
+from fastdg.train.inference import infer
 
 MOST_ROWS, MOST_AXES, BLOCK = 6000, 512, 4096
 
@@ -87,18 +87,19 @@ class Source:
         self.points = self.points_of(self.vectors)
 
     def vectors_of(self, data: DomainDataset) -> Tensor:
-        if self.takes_vectors:
-            return torch.cat([batch.cpu() for batch in self.runtime.loader.in_order(data, BLOCK)])
-        return torch.cat([batch.flatten(1).float().cpu() for batch in infer(self.front, data, self.runtime)])
+        front = nn.Identity() if self.takes_vectors else nn.Sequential(self.front, nn.Flatten())
+        return torch.cat([batch.float().cpu() for batch in infer(front, data, self.runtime)])
 
     def points_of(self, vectors: Tensor) -> Tensor:
         """Normalised, and of many dimensions only the main ones. Distances and corrections are in these."""
         points: Tensor = self.normalize(vectors)
         return points if self.axes is None else points @ self.axes
 
-    @torch.no_grad()
     def outputs_of(self, vectors: Tensor) -> Tensor:
-        return torch.cat([self.back(some.to(self.runtime.device)).float().cpu() for some in vectors.split(BLOCK)])
+        if not len(vectors):
+            return self.outputs_of(self.vectors[:1])[:0]
+        batches = infer(self.back, unlabelled(vectors), Runtime(self.runtime.loader))
+        return torch.cat([batch.float().cpu() for batch in batches])
 
     @cached_property
     def scaling(self) -> Tensor:

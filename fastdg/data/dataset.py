@@ -120,8 +120,8 @@ class DomainDataset:
         classes = self.labels if self.objective == CLASSIFICATION.name else self.strata
         return self.domains if classes is None else classes * len(self.domain_names) + self.domains
 
-    def subset(self, keep: Tensor) -> DomainDataset:
-        """The samples that a mask or indices pick, sharing this data set's inputs."""
+    def subset(self, keep: Tensor | slice) -> DomainDataset:
+        """The samples that a mask, indices or a slice pick, sharing this data set's inputs."""
         part = copy.copy(self)
         part.positions, part.labels, part.domains = self.positions[keep], self.labels[keep], self.domains[keep]
         part.objects = None if self.objects is None else self.objects[keep]

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from functools import partial
 from itertools import tee
 from typing import Any, NamedTuple
 
@@ -13,12 +14,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from fastdg._shared._errors import InputError
 from fastdg._shared._random import CPU
-from fastdg.data.dataset import DomainDataset
+from fastdg.data.dataset import DomainDataset, LazyRows
 from fastdg.data.decoded import Decoded
 from fastdg.data.images import SizedImages, StoredImages
 from fastdg.data.rendering import random_views, read_ahead, rendered
 from fastdg.data.sampling import Steps, in_batches
-from fastdg.data.transfer import map_tensors, send_together, streamed, tensors_in
+from fastdg.data.transfer import map_tensors, send, send_together, streamed, tensors_in
 from fastdg.data.workers import Crew, Inputs, Job, Reader, Workers, arrays_of, as_tensor, usable_cores
 from fastdg.mixing import mix_gather
 
@@ -81,6 +82,9 @@ class Loader:
         return source if isinstance(source, Tensor) and source.dim() == 2 and source.dtype == self.dtype else None
 
     def in_order(self, data: DomainDataset, batch_size: int) -> Iterator[Inputs]:
+        if not is_rendered(data) and (source := self._on_device(data)) is not None:
+            rows = (partial(_rows_at, positions=some) for some in in_batches(data.positions, batch_size))
+            return (self._converted(map_tensors(take, source)) for take in rows)
         batches = in_batches(torch.arange(len(data)), batch_size)
         return self.load(data, Steps(range(len(batches)), lambda step: Pick(batches[step])))
 
@@ -217,6 +221,11 @@ def is_rendered(data: DomainDataset) -> bool:
     return isinstance(data.x, SizedImages) and data.collate is None
 
 
+def has_rows_of_one_size(data: DomainDataset) -> bool:
+    """Whether it is read as an array is, and not an item at a time."""
+    return _arrays(data) is not None or (isinstance(data.x, LazyRows) and data.collate is None)
+
+
 def is_mixable(x: Tensor) -> bool:
     return x.is_floating_point() or x.dtype == torch.uint8
 
@@ -244,6 +253,14 @@ def input_shape(data: DomainDataset) -> list[int]:
 
 def _arrays(data: DomainDataset) -> Any:
     return None if data.collate else arrays_of(data.x)
+
+
+def _rows_at(stored: Tensor, positions: Tensor) -> Tensor:
+    """A copy even of a slice, since a model may write to its inputs."""
+    first, count = int(positions[0]), len(positions)
+    if int(positions[-1]) == first + count - 1 and torch.equal(positions, torch.arange(first, first + count)):
+        return stored[first : first + count].clone(memory_format=torch.contiguous_format)
+    return stored.index_select(0, send(positions, stored.device)).contiguous()
 
 
 def _usual_workers(device: torch.device) -> int:

@@ -113,9 +113,14 @@ class Ranks:
             dist.all_gather_object(values, value, self.group)
         return values
 
-    def share(self, count: int) -> Tensor:
+    def span(self, count: int) -> slice:
         """This rank's run of `range(count)`."""
-        return torch.arange(count * self.rank // self.world, count * (self.rank + 1) // self.world)
+        return slice(count * self.rank // self.world, count * (self.rank + 1) // self.world)
+
+    def share(self, count: int) -> Tensor:
+        """Its `span`, as indices."""
+        span = self.span(count)
+        return torch.arange(span.start, span.stop)
 
     def joined(self, share: Tensor) -> Tensor:
         return share if self.group is None else torch.cat(_ranks.Shares(share, self.group).parts(share))

@@ -18,7 +18,7 @@ from fastdg.data.loading import Loader, first_input
 from fastdg.data.ranks import Ranks, launched
 from fastdg.data.transfer import tensors_in
 
-INFERENCE_BATCH = 128
+INFERENCE_BATCH = 128  # the first of a pass; those after it grow if the samples are small
 LARGE = 1_000_000  # weights; a smaller network's casts cost about what its rounded products save
 PRECISIONS = {
     "float32": torch.float32,

@@ -13,7 +13,7 @@ from fastdg.encoding.encoder import Context
 from fastdg.encoding.kinds import Encoded
 from fastdg.encoding.table import TableEncoder
 from fastdg.reading.table import Table
-from fastdg.train.evaluation import infer
+from fastdg.train.inference import infer
 from fastdg.train.run import Run
 
 MOST_ROWS, BINS = 20_000, 10

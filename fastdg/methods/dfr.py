@@ -12,7 +12,7 @@ from fastdg.methods.parts import (
     linear_head,
 )
 from fastdg.train import Method
-from fastdg.train.evaluation import infer
+from fastdg.train.inference import infer
 
 ABSENT = -30.0  # the logit of an output that no training sample has
 

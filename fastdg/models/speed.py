@@ -3,11 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch import nn
 
 from fastdg._shared._pieces import in_pieces
 
@@ -40,40 +38,6 @@ def takes_channels_last(model: nn.Module, probe: Callable[[], object]) -> bool:
     finally:
         set_layout(weights, torch.contiguous_format)
     return True
-
-
-def _called(module: nn.Module, *inputs: Any) -> Any:
-    """PyTorch 2.11 starts no graph in its own code, and so would compile nothing of a bare `nn.Sequential`."""
-    return module._call_impl(*inputs)
-
-
-class Compiled:
-    """A module's training passes under `torch.compile`, compiled once for all batch sizes above 1."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.parts = module, list(module.modules())
-        self.fast, self.hooks = torch.compile(_called), self._count_hooks()
-
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        before = self.module._compiled_call_impl  # It is what `Module.compile` sets, and copies leave it behind.
-        self.module._compiled_call_impl = self._call
-        try:
-            yield
-        finally:
-            self.module._compiled_call_impl = before
-
-    def _call(self, *inputs: Any) -> Any:
-        # Compiled code would ignore a hook that was added since, such as the one that mixes at a layer.
-        if not self.module.training or self._count_hooks() != self.hooks:
-            return self.module._call_impl(*inputs)
-        for x in tree_leaves(inputs):
-            if isinstance(x, Tensor) and x.dim():
-                torch._dynamo.maybe_mark_dynamic(x, 0)
-        return self.fast(self.module, *inputs)
-
-    def _count_hooks(self) -> int:
-        return sum(len(part._forward_hooks) + len(part._forward_pre_hooks) for part in self.parts)
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from fastdg.predicting.coverage import covering, limits_for
 from fastdg.predicting.export import Checked, export
 from fastdg.reading.table_files import as_pandas, is_frame
 from fastdg.reading.task import Request, skipped_notes
-from fastdg.train.evaluation import infer
+from fastdg.train.inference import infer
 from fastdg.train.storage import read_model
 
 if TYPE_CHECKING:

@@ -1,12 +1,11 @@
 """Running a model over a data set without training it, and the scores that follow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from fastdg._shared._errors import InputError
 from fastdg._shared._random import generator_for
@@ -14,15 +13,11 @@ from fastdg.data.dataset import DomainDataset, Name, with_classes
 from fastdg.data.runtime import Runtime
 from fastdg.data.transfer import send_together
 from fastdg.models import Classifier
-from fastdg.models.layers import mode
-from fastdg.models.small import Adapter
-from fastdg.models.table import TableNetwork
-from fastdg.models.trees import Members, Trees
 from fastdg.objectives import CLASSIFICATION, OBJECTIVES, Objective
+from fastdg.train.inference import infer
 from fastdg.train.measures import measures
 
 MOST_IN_DETAIL = 10_000  # samples whose logits and features are kept
-VECTORS_AT_ONCE, OUTPUTS_AT_ONCE = 1024, 1 << 18
 MOST_LOGITS = 1024  # of each; of more classes, an even selection
 MOST_FEATURES = 1 << 28  # of those samples together; beyond it none is kept
 MOST_SCORES = 1 << 25  # samples times classes; beyond it they are not all kept, and a metric that needs them is None
@@ -64,8 +59,9 @@ def observe(model: Classifier, data: DomainDataset, runtime: Runtime, detail: bo
     latest: list[Tensor] = []
     parts: list[tuple[Tensor, ...]] = []
     with model.featurizer.register_forward_hook(lambda *call: latest.append(call[-1]) if detail else None):
-        batches = runtime.ranks.share(len(data)).split(_rows_at_once(model, runtime))
-        for outputs, samples in zip(infer(model, data, runtime), batches, strict=True):
+        done = runtime.ranks.span(len(data)).start
+        for outputs in infer(model, data, runtime):
+            samples = slice(done, done := done + len(outputs))
             columns = {"targets": objective.targets(data.labels[samples]), "keep": chosen[samples].nonzero()[:, 0]}
             targets, keep = send_together(columns, outputs.device).values()
             logits = (
@@ -111,32 +107,6 @@ def constant_guess(train: DomainDataset, scored: DomainDataset) -> dict[str, Any
     predictions = objective.predictions(outputs, scored.labels, len(scored) * len(train.classes) <= MOST_SCORES)
     columns = predictions.expand(len(scored), -1).contiguous(), scored.labels, scored.domains
     return objective.scores(*columns, scored.domain_names, objective.metrics)
-
-
-def infer(module: nn.Module, data: DomainDataset, runtime: Runtime) -> Iterator[Tensor]:
-    """The outputs for each sample of this rank's share once, in order and in eval mode. The module is left as it was.
-
-    There is always a batch, if only an empty one.
-    """
-    share = runtime.ranks.share(len(data))
-    bar = tqdm(desc="inference", total=len(share), unit="sample", leave=False, disable=runtime.hide_progress, delay=1)
-    with mode(module, training=False), bar:
-        for x in runtime.loader.in_order(
-            data.subset(share if len(share) else torch.tensor([0])), _rows_at_once(module, runtime)
-        ):
-            with torch.no_grad(), runtime.autocast():
-                outputs = module(x)
-            bar.update(len(outputs))
-            yield outputs[: len(share)]
-
-
-def _rows_at_once(module: nn.Module, runtime: Runtime) -> int:
-    """A built-in network of vectors takes more than others, since its time goes in calls."""
-    backbone = getattr(getattr(module, "featurizer", module), "backbone", None)
-    if runtime.micro_batch or not isinstance(backbone, Adapter | TableNetwork | Trees | Members | nn.Flatten):
-        return runtime.inference_batch
-    outputs = len(getattr(module, "classes", None) or [0])
-    return max(runtime.inference_batch, min(VECTORS_AT_ONCE, OUTPUTS_AT_ONCE // outputs))
 
 
 def first_output(

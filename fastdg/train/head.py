@@ -13,7 +13,8 @@ from fastdg.data.runtime import Runtime
 from fastdg.models import Classifier
 from fastdg.models.linear import Head, fit_head
 from fastdg.objectives import OBJECTIVES
-from fastdg.train.evaluation import first_output, infer
+from fastdg.train.evaluation import first_output
+from fastdg.train.inference import infer
 
 MOST_SAMPLES, MOST_VALUES = 20_000, 1 << 27
 

@@ -21,10 +21,11 @@ from fastdg.data.ranks import Ranks
 from fastdg.identity import require_same
 from fastdg.models.averaging import TailAverage
 from fastdg.models.layers import mode
-from fastdg.models.speed import Compiled, bounded
+from fastdg.models.speed import bounded
 from fastdg.train.batches import Batch, load_batches
 from fastdg.train.capture import CapturedStep, can_capture
 from fastdg.train.checkpoint import numbers_in
+from fastdg.train.compiling import compiled_for
 from fastdg.train.method import Method, Stage
 from fastdg.train.step import NOTHING, Step, Trained
 from fastdg.train.timing import Timing
@@ -53,7 +54,7 @@ class Loop:
         self.log, self.random = LossLog(), None
         self.schedules: list[LRScheduler] | None = None
         featurizer = getattr(self.trained, "featurizer", method.model.featurizer)
-        self.compiled = Compiled(featurizer).in_use if self.settings.compile else nullcontext
+        self.compiled = compiled_for(featurizer, method)
         self.bounded = (
             partial(bounded, featurizer, self.settings.micro_batch) if self.settings.micro_batch else nullcontext
         )
@@ -106,7 +107,7 @@ class Loop:
                 mode(*frozen, training=False),
                 torch.enable_grad(),
                 bar,
-                self.compiled(),
+                self.compiled.in_use(total - steps.start),
                 self.bounded(),
                 self.timing.of("steps"),
             ):

@@ -23,7 +23,8 @@ from fastdg.data.sampling import by_domain, shuffled
 from fastdg.models.classifier import Classifier, Outputs
 from fastdg.objectives import OBJECTIVES
 from fastdg.train.batches import Batch, Draw, load_batches
-from fastdg.train.evaluation import first_output, infer
+from fastdg.train.evaluation import first_output
+from fastdg.train.inference import infer
 from fastdg.train.settings import USUAL_BATCH, Settings
 from fastdg.train.step import Step, Terms
 

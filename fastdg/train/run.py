@@ -80,6 +80,7 @@ class Run:
         self.directory: RunFolder | None = None  # on the first rank
         self.observed: dict[str, Observed] = {}
         self.kernel_checks: dict[str, str] = {}
+        self.compiled: dict[str, str] = {}  # for each stage, "yes" or why not
         self.timing = Timing()
 
         _backends.used.clear()
@@ -182,6 +183,7 @@ class Run:
         self.history, self.best, self.best_weights = saved["history"], saved["best"], saved["best_weights"]
         _backends.used.update(saved["backends"])
         self.timing.parts |= saved["timing"]
+        self.compiled = saved.get("compiled", {})
         self.write(lambda directory: directory.write_history(self.history))
         if saved["identity"]["epochs"] < self.settings.epochs:  # It is no longer finished.
             self.write(lambda directory: (directory.path / RESULTS).unlink(missing_ok=True))
@@ -277,6 +279,7 @@ class Run:
 
     def _epoch(self, loop: Loop) -> None:
         figures = loop.next_epoch(lambda: self._save_if_due(loop))
+        self.compiled[loop.stage.name] = loop.compiled.outcome
         record: Record = {"stage": loop.stage.name, "epoch": loop.epoch, **plain(figures)}
         if not self.stages:
             model = self.model if loop.average is None else loop.average.model()
@@ -318,6 +321,7 @@ class Run:
             "best": self.best,
             "best_weights": self.best_weights,
             "backends": dict(_backends.used),
+            "compiled": self.compiled,
             "timing": self.timing.so_far(),
         }
         self.write(lambda directory: directory.write_checkpoint(contents))
@@ -350,6 +354,7 @@ class Run:
             "classes": self.model.classes,
             "backends": dict(_backends.used),
             "kernel_checks": self.kernel_checks,
+            "compiled": self.compiled,
             "best_epoch": self.best["epoch"],
             **{f"{name}_{key}": scores and scores.get(key) for key in headline for name, scores in splits.items()},
             "worst_group_accuracy": splits["test"] and splits["test"].get("worst_group_accuracy"),

@@ -49,7 +49,9 @@ class Settings:
     )
     freeze_batch_norm: bool = setting(False, "keep batch norm on its running statistics, as suits pretrained layers")
     fit_head: bool = setting(False, "start a linear head from a direct fit to the training samples' features")
-    compile: bool = setting(False, "train the featurizer under torch.compile, which takes a while at the start")
+    compile: bool | None = setting(
+        None, "train the featurizer under torch.compile; by default on a GPU, where the planned steps repay the wait"
+    )
     seed: int = setting(0, "fixes the validation split, the batches, augmentation and dropout", at_least=0)
     memory_gib: float | None = setting(None, "what a method may take for the samples' embeddings", above=0)
     checkpoint_minutes: float = setting(10.0, "between checkpoints within an epoch; each epoch ends in one", at_least=0)

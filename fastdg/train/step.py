@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from fastdg.data.runtime import Runtime
+from fastdg.models.compiling import uncompiled
 from fastdg.models.layers import mode
 from fastdg.train.batches import Batch
 
@@ -107,7 +108,7 @@ class Step:
         parameters = self.parameters()
         total = [torch.zeros_like(parameter) for parameter in parameters]
         for piece in batch.pieces():
-            with sdpa_kernel(SDPBackend.MATH):  # The fused forms of attention have no second derivative.
+            with sdpa_kernel(SDPBackend.MATH), uncompiled():  # Fused attention has no second derivative either.
                 loss = torch.stack(list(self.losses(piece).values())).sum()
             slopes = torch.autograd.grad(loss, parameters, create_graph=True, materialize_grads=True)
             along = torch.stack([(slope * part).sum() for slope, part in zip(slopes, vector, strict=True)]).sum()

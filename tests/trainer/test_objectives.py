@@ -89,7 +89,7 @@ def test_each_loss_is_its_plain_formula():
 @pytest.mark.parametrize("width", [2, 4])
 @pytest.mark.parametrize("objective", ["classification", "regression", "multilabel"])
 def test_metrics_are_those_of_scikit_learn_pooled_and_by_domain(objective, width, count, monkeypatch):
-    monkeypatch.setattr(objectives, "MOST_RANKED", 30_000)  # The larger problem's labels are ranked a few at a time.
+    monkeypatch.setattr(objectives, "ROWS_AT_ONCE", 7)
     outputs, labels, domains = problem(objective, count, width)
     scores = scores_of(outputs, labels, domains, objective)
     parts = [expected(objective, outputs[domains == d], labels[domains == d]) for d in range(3)]

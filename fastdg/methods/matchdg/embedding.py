@@ -34,12 +34,12 @@ def embed(featurizer: nn.Module, strata: Tensor, context: Context) -> Embedding:
         memory_gib = (
             GPU_SHARE * torch.cuda.get_device_properties(runtime.device).total_memory / 2**30 if on_gpu else HOST_GIB
         )
-    share, features, done, fits = runtime.ranks.share(len(data)), None, 0, True
+    share, features, done, fits = runtime.ranks.span(len(data)), None, 0, True
     for outputs in context.infer(featurizer):
         # The contrastive loss shapes only the features' directions, so their lengths must not decide a match.
         outputs = F.normalize(outputs.flatten(1).float(), dim=1)
         if features is None:
-            shape = len(share), outputs.shape[1]
+            shape = share.stop - share.start, outputs.shape[1]
             largest_share = -(-len(data) // runtime.ranks.world)  # All ranks must choose alike.
             gib = 4 * largest_share * shape[1] / 2**30
             fits = gib <= memory_gib
