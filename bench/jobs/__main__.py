@@ -15,6 +15,7 @@ JOBS = {
     "trials": ("small", "a built checkout of 0.1.0"),
     "reading": ("reading", None),
     "serving": ("serving", None),
+    "inference": ("inference", None),
     "forms": ("forms", None),
     "domains": ("scaling", None),
     "micro": ("scaling", None),

@@ -3,6 +3,7 @@
 import torch
 
 from fastdg import setting
+from fastdg.models.compiling import uncompiled
 from fastdg.train import Batch, Method, Step
 
 
@@ -16,7 +17,7 @@ class IGA(Method, flag="iga"):
     def take_step(self, step: Step, batch: Batch) -> None:
         parts, each = list(batch.by_domain()), []
         for place, part in enumerate(parts):
-            with batch.same_chance(place):
+            with batch.same_chance(place), uncompiled():  # Compiled, it would not have the Hessian's dropout.
                 each.append(step.gradients(step.losses(part)))
         mean = [torch.stack(gradients).mean(0) for gradients in zip(*each, strict=True)]
         # The gaps sum to zero, so the penalty's gradient is twice the sum of each domain's Hessian times its gap.

@@ -108,14 +108,14 @@ class Predictor:
                 if limits is not None:
                     batches = iter([outputs := torch.cat([*batches]).cpu().double().reshape(len(samples), -1)])
                 values = np.concatenate([self._answers(some, probabilities) for some in batches])
-        rows, objective, classes = samples.positions.tolist(), self.blueprint.objective, self.blueprint.classes
+        rows, objective, classes = samples.positions.numpy(), self.blueprint.objective, self.blueprint.classes
         if (failed := np.isnan(values).any(1)).any():
             raise InputError(f"the model gives NaN for {later.names[rows[failed.argmax()]]}")
 
-        columns: list[Any] = [[later.names[row] for row in rows], *values.T]
+        columns: list[Any] = [_names_at(later.names, rows), *values.T]
         if objective == "classification":
             headers = ["name", "class", "probability", *(f"probability_{name}" for name in classes if probabilities)]
-            columns[1] = [classes[place] for place in columns[1].astype(int).tolist()]
+            columns[1] = pd.Index(classes).take(columns[1].astype(int))
         else:
             headers = ["name", *(name if isinstance(name, str) else f"output {name}" for name in classes)]
         if limits is not None:
@@ -188,6 +188,13 @@ def load(run_dir: Place, model: Classifier | None = None, *, trust_code: bool = 
     whole, encoder = predictor.whole(), predictor.encoder
     whole.preprocess = Preprocess(encoder.inputs if isinstance(encoder, FrozenEncoder) else encoder)
     return whole
+
+
+def _names_at(names: Sequence[object], rows: np.ndarray) -> Any:
+    """A million row numbers would take longer to list than to answer."""
+    if isinstance(names, range):
+        return names.start + names.step * rows
+    return [names[row] for row in rows.tolist()]
 
 
 @contextmanager
