@@ -11,6 +11,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -114,7 +115,7 @@ def least_cosine(found: Any, exact: Any) -> float:
 class Embedder:
     """What a run does, from files or strings to features on the host. No feature comes from the cache."""
 
-    def __init__(self, backbone: str, inputs: list[str], device: str, cache: Path | None = None) -> None:
+    def __init__(self, backbone: str, inputs: list[str], device: str) -> None:
         self.context = Context(runtime=Runtime.alone(nn.Identity(), device, "auto", None), later=True)
         if is_image(inputs[0]):
             samples = unlabelled(ImageFiles(inputs))
@@ -124,8 +125,17 @@ class Embedder:
             encoder = TextEncoder(column="text", files=tokeniser_files(backbone))
         model = SimpleNamespace(backbone=backbone, pretrained=True, mean=None, std=None)
         self.frozen = FrozenEncoder.above(encoder, samples, model, [])
-        decoding = Request(augment=False, cache=bool(cache), cache_dir=str(cache))
-        self.prepared = self.frozen.prepare(samples, Context(decoding))
+        self.samples, self.prepared = (
+            samples,
+            self.frozen.prepare(samples, Context(Request(augment=False, cache=False))),
+        )
+
+    def as_a_first_run(self) -> np.ndarray:
+        """With the default settings and an empty cache: files are checked and digested, and features are saved."""
+        with tempfile.TemporaryDirectory() as cache:
+            context = replace(self.context, request=Request(cache_dir=cache), opens_images=True)
+            features: np.ndarray = self.frozen.embed(self.frozen.prepare(self.samples, context), context).x
+        return features
 
     def __call__(self, count: int | None = None) -> np.ndarray:
         features: np.ndarray = self.frozen.embed(self.prepared.subset(self.prepared.positions[:count]), self.context).x
@@ -204,29 +214,39 @@ def on_fine_tuning(args: argparse.Namespace) -> Iterator[Row]:
     }
 
 
+def write_jpegs(files: list[str], size: tuple[int, int] = (224, 224)) -> None:
+    """Of 256 pictures. Each file ends in its own number, so that none is a copy that would be embedded only once."""
+    rng, pictures = np.random.default_rng(0), [io.BytesIO() for _ in files[:256]]
+    for picture in pictures:
+        Image.fromarray(rng.integers(256, size=(14, 14, 3), dtype=np.uint8)).resize(size).save(picture, "JPEG")
+    for number, file in enumerate(files):
+        Path(file).write_bytes(pictures[number % len(pictures)].getvalue() + str(number).encode())
+
+
 def on_a_gpu(args: argparse.Namespace) -> Iterator[Row]:
     """With random weights and made-up inputs, so that it needs no download."""
-    transformers, rng, count = import_module("transformers"), np.random.default_rng(0), args.samples or 8192
+    transformers, rng, count = import_module("transformers"), np.random.default_rng(0), args.samples or 20480
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{number}" for number in range(1000))]
-    texts = [" ".join(rng.choice(words[5:], rng.integers(4, 200))) for _ in range(count)]
+    lengths = rng.integers(4, 200, min(count, 4096))
+    texts = [" ".join(words[word] for word in rng.integers(5, len(words), length)) for length in lengths]
     with tempfile.TemporaryDirectory() as name:
         folder, files = Path(name), [f"{name}/{number}.jpg" for number in range(count)]
-        for file in files:
-            Image.fromarray(rng.integers(256, size=(14, 14, 3), dtype=np.uint8)).resize((224, 224)).save(file)
+        write_jpegs(files)
         config = transformers.Dinov2Config(hidden_size=384, num_attention_heads=6, patch_size=14)
         transformers.Dinov2Model(config).save_pretrained(folder / "images")
         config = transformers.BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
         transformers.BertModel(config).save_pretrained(folder / "texts")
         transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(folder / "texts")
-        ours = Embedder(f"hf:{folder / 'images'}", files, args.device, folder / "cache")
-        yield _beside_a_loop(ours, f"A frozen ViT-S/14, {count:,} decoded images", args.rounds, resident=True)
+        ours = Embedder(f"hf:{folder / 'images'}", files, args.device)
+        yield _beside_a_loop(ours, f"A frozen ViT-S/14, {count:,} JPEG files of 224 px", args.rounds, resident=True)
         ours = Embedder(f"hf:{folder / 'texts'}", texts, args.device)
-        yield _beside_a_loop(ours, f"A frozen BERT of MiniLM's size, {count:,} texts", args.rounds, resident=False)
+        yield _beside_a_loop(ours, f"A frozen BERT of MiniLM's size, {len(texts):,} texts", args.rounds, resident=False)
 
 
 def _beside_a_loop(ours: Embedder, work: str, rounds: int, resident: bool) -> Row:
     """The loop repeats one batch that is `resident` on the device, or else pads each batch to its longest text."""
-    found, runtime, network, data = ours(), ours.context.runtime, ours.frozen.network, ours.prepared
+    side = ours.as_a_first_run if resident else ours
+    found, runtime, network, data = side(), ours.context.runtime, ours.frozen.network, ours.prepared
     if ours.context.notes:
         raise AssertionError(ours.context.notes[0])
     batches = partial(Loader(runtime.device, workers=0).in_order, data, runtime.inference_batch)
@@ -241,8 +261,8 @@ def _beside_a_loop(ours: Embedder, work: str, rounds: int, resident: bool) -> Ro
     peer = "One batch that is on the device" if resident else "Batches padded to their longest"
     return {
         "work": work,
-        "rates": rates({"fastdg": ours, peer: loop}, len(data), rounds),
-        "goal": "0.95x" if resident else "over 1x",
+        "rates": rates({"fastdg": side, peer: loop}, len(data), rounds),
+        "goal": "10,000 a second with 16 cores" if resident else "over 1x",
         "precision": ours.precision(),
         "cosine": least_cosine(found[: len(exact)], exact),
     }
@@ -258,10 +278,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--column", default="text")
     parser.add_argument("--backbone")
     parser.add_argument("--samples", type=int)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, help="5, or 2 for gpu")
     parser.add_argument("--device", default="cuda", help="for gpu")
     parser.add_argument("--out", type=Path, default=results.FOLDER / "backbones.json")
     args = parser.parse_args(argv)
+    args.rounds = args.rounds or (2 if args.work == "gpu" else 5)
     if args.work == "counts":
         return count_passes()
     if args.work in ("images", "texts") and not args.source:
@@ -270,6 +291,7 @@ def main(argv: list[str] | None = None) -> None:
     new = {f"{row['work']} on {stamp['hardware']}": row | stamp for row in WORKS[args.work](args)}
     results.save(args.out, {"rows": (results.load(args.out)["rows"] if args.out.exists() else {}) | new})
     print(tables.backbones({"rows": new}))
+    print(*(f"The goal is {row['goal']}: {row['work']}" for row in new.values()), sep="\n")
 
 
 if __name__ == "__main__":

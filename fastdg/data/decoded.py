@@ -22,6 +22,7 @@ from fastdg.data.workers import usable_cores
 VERSION = 2  # Raise it whenever a file would decode to other pixels.
 PIXELS, RECORD = "pixels.u8", "record.json"
 MOST_THREADS = 16  # Pillow releases the GIL while it decodes and resizes, but not between.
+FILES_AT_ONCE = 64  # for one thread to digest
 BLOCK = 256  # images that are in memory at once
 CLOCK_TICK_NS = 3 * 10**9  # On the coarsest file systems, two writes this close may get the same time.
 
@@ -105,6 +106,14 @@ def file_digest(file: str) -> str | None:
         return digest(Path(file).read_bytes())
     except OSError:
         return None
+
+
+def file_digests(files: Sequence[str], one: Callable[[str], str | None] = file_digest) -> Iterator[str | None]:
+    """In order, from several threads."""
+    blocks = (files[start : start + FILES_AT_ONCE] for start in range(0, len(files), FILES_AT_ONCE))
+    with ThreadPoolExecutor(min(MOST_THREADS, usable_cores())) as pool:
+        for digests in pool.map(lambda block: list(map(one, block)), blocks):
+            yield from digests
 
 
 def _attempt(decode: Decode, position: int) -> Tensor | str:

@@ -1,10 +1,11 @@
 """Decoding images into RGB inputs."""
 
+import io
 import os
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import islice
@@ -20,7 +21,7 @@ from torch.utils.data import Dataset
 from fastdg._shared._digest import digest
 from fastdg._shared._errors import InputError
 from fastdg.data.cache import Cache
-from fastdg.data.decoded import Decoded, decode_each, decoded, file_digest
+from fastdg.data.decoded import CLOCK_TICK_NS, Decoded, decode_each, decoded, file_digest, file_digests, stamp_of
 from fastdg.data.depth import SIXTEEN_BITS, Range, in_levels, is_deep, is_deep_colour, with_low_bytes
 from fastdg.data.framing import SQUEEZE, Framing
 from fastdg.data.rendering import random_views, rendered, whole
@@ -78,7 +79,20 @@ class ImageFiles:
         return ImageFiles([self.paths[row] for row in rows])
 
     def digest(self, rows: np.ndarray) -> str:
-        return digest(list(map(file_digest, self.files(rows.tolist()))))
+        return digest(list(file_digests(self.files(rows.tolist()), self._file_digest)))
+
+    @cached_property
+    def _remembered(self) -> dict[str, tuple[Any, str]]:
+        return {}
+
+    def remember(self, file: str, stamp: Any, own: str, since: int) -> None:
+        """Spare `digest` a file that was read after `since`, unless it was new enough to change and keep its stamp."""
+        if stamp and since - stamp.changed > CLOCK_TICK_NS:
+            self._remembered[file] = stamp, own
+
+    def _file_digest(self, file: str) -> str | None:
+        known = self._remembered.get(file)
+        return known[1] if known and known[0] == stamp_of(file) else file_digest(file)
 
     def decode(self, index: int, least: int | None = None, pixel_range: Range | None = None) -> Image.Image:
         if not isinstance(image := self.paths[index], Image.Image):
@@ -133,9 +147,16 @@ class SizedImages(Dataset[Tensor]):
         return len(self.images)
 
     def stored(self, index: int) -> Tensor:
-        """Planar. NumPy does the copy, since torch would start threads of its own in each decoding thread."""
-        square = self.framing.square(self.images.decode(index, self.draft, self.pixel_range), self.side)
-        return torch.from_numpy(np.asarray(square).transpose(2, 0, 1).copy())
+        """NumPy does the copy, since torch would start threads of its own in each decoding thread."""
+        return torch.from_numpy(self.planes(index).copy())
+
+    def planes(self, index: int, contents: bytes | None = None) -> np.ndarray:
+        """A view `[3, side, side]`. `contents` are its file's bytes, if they have been read."""
+        if contents is None:
+            image = self.images.decode(index, self.draft, self.pixel_range)
+        else:
+            image = decode(self.images.paths[index], self.draft, self.pixel_range, contents)
+        return np.asarray(self.framing.square(image, self.side)).transpose(2, 0, 1)
 
     def __getitem__(self, index: int) -> Tensor:
         return whole(self.stored(index)[None], torch.tensor([0]), self.size)[0].contiguous()
@@ -181,9 +202,25 @@ def damaged(images: SizedImages, positions: list[int], all_of: bool) -> dict[int
     return {position: str(why) for position, why in islice(found, None if all_of else 1)}
 
 
-def decode(path: str | os.PathLike[str], least: int | None = None, pixel_range: Range | None = None) -> Image.Image:
+class _Contents(io.BytesIO):
+    """A file's bytes, which Pillow's errors call by the file's name."""
+
+    def __init__(self, contents: bytes, path: str | os.PathLike[str]) -> None:
+        super().__init__(contents)
+        self.path = os.fspath(path)
+
+    def __repr__(self) -> str:
+        return repr(self.path)
+
+
+def decode(
+    path: str | os.PathLike[str],
+    least: int | None = None,
+    pixel_range: Range | None = None,
+    contents: bytes | None = None,
+) -> Image.Image:
     try:
-        with Image.open(path, formats=_formats()) as image:
+        with Image.open(path if contents is None else _Contents(contents, path), formats=_formats()) as image:
             return upright_rgb(image, least, pixel_range)
     except DAMAGE as error:
         unread = str(path).lower().endswith(HEIC) and not is_image(str(path))

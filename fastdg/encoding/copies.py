@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastdg.data.dataset import is_sparse
-from fastdg.data.decoded import file_digest
+from fastdg.data.decoded import file_digests
 from fastdg.data.images import ImageFiles
 from fastdg.data.sampling import joined_units
 from fastdg.encoding.encoder import Context, Encoder
@@ -79,7 +79,8 @@ def _keys(x: Any, headers: list[str], task: Task) -> Tensor | None:
     if isinstance(x, ImageFiles):
         sizes = {row: os.path.getsize(x.paths[row]) for row in rows}
         counts = Counter(sizes.values())
-        contents = (file_digest(x.paths[row]) if counts[size] > 1 else size for row, size in sizes.items())
+        alike = [row for row, size in sizes.items() if counts[size] > 1]
+        contents = (sizes | dict(zip(alike, file_digests([x.paths[row] for row in alike]), strict=True))).values()
     elif isinstance(x, np.ndarray):
         contents = (hash(x[row].tobytes()) for row in rows)
     elif is_sparse(getattr(x, "array", None)):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fastdg.data.runtime import has_bfloat16
 from fastdg.encoding.attention import CpuAttention
+from fastdg.models.blueprint import Normalize
 from fastdg.models.huggingface import ImageNetwork
 
 # Of a row's distance from float32's, over its length. No row's cosine may be under 0.999, nor the mean under 0.9995,
@@ -25,6 +26,7 @@ class Route(NamedTuple):
     name: str
     dtype: torch.dtype
     packed: bool = False  # for oneDNN
+    throughout: bool = False  # Not only the products have the dtype, but all that lies between them.
 
 
 def routes_on(device: torch.device, exact: bool) -> list[Route]:
@@ -32,6 +34,8 @@ def routes_on(device: torch.device, exact: bool) -> list[Route]:
     on_cpu = device.type == "cpu"
     packed = on_cpu and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
     rounded = [Route("bfloat16", torch.bfloat16, packed)] if has_bfloat16(device) and not exact else []
+    if rounded and not on_cpu:  # Autocast widens each normalisation's output, and a GPU then waits for its memory.
+        return [Route("bfloat16 throughout", torch.bfloat16, throughout=True), *rounded]
     return rounded + ([Route("rearranged float32", torch.float32, packed)] if on_cpu else [])
 
 
@@ -62,7 +66,7 @@ class Engine:
         exact: Tensor = network(batch)[:count].float()
         while self.routes and exact.isfinite().all():  # NaN is the input's or the network's, and the caller names it.
             try:
-                fast = self.fast or partial(_run, _copy_for(network, self.routes[0]), self.device, self.routes[0].dtype)
+                fast = self.fast or partial(_run, _copy_for(network, self.routes[0]), self.device, self.routes[0])
                 found = fast(batch)[:count].float()
                 errors = ((found - exact).norm(dim=1) / exact.norm(dim=1).clamp(min=1e-30)).cpu()
                 if errors.max() <= MOST_ERROR and errors.mean() <= MEAN_ERROR:
@@ -73,14 +77,15 @@ class Engine:
                 raise
             except Exception as failure:  # A backbone may be anyone's code.
                 why = f"it raised {type(failure).__name__}: " + str(failure).partition("\n")[0]
-            notes.append(f"the backbone runs in float32, and slower: in {self.routes[0].name} {why}")
+            now = "mixed precision" if any(route.dtype == torch.bfloat16 for route in self.routes[1:]) else "float32"
+            notes.append(f"the backbone runs in {now}, and slower: in {self.routes[0].name} {why}")
             self.routes, self.fast = self.routes[1:], None
         return exact
 
 
-def _run(network: nn.Module, device: torch.device, dtype: torch.dtype, batch: Any) -> Tensor:
+def _run(network: nn.Module, device: torch.device, route: Route, batch: Any) -> Tensor:
     """Under autocast the products are rounded, and the normalisation of the inputs is not."""
-    rounded = dtype == torch.bfloat16
+    rounded = route.dtype == torch.bfloat16 and not route.throughout
     attention = CpuAttention() if rounded and device.type == "cpu" else nullcontext()
     with torch.autocast(device.type, torch.bfloat16, enabled=rounded), attention:
         features: Tensor = network(batch)
@@ -88,10 +93,19 @@ def _run(network: nn.Module, device: torch.device, dtype: torch.dtype, batch: An
 
 
 def _copy_for(module: nn.Module, route: Route) -> nn.Module:
-    """It shares all but the weights of its products, which are cast and laid out once and not for each batch."""
+    """It shares all but the weights that the route changes, which are cast and laid out once and not for each batch."""
     own: Any = copy.copy(module)
     own._modules = {name: None if part is None else _copy_for(part, route) for name, part in module._modules.items()}
-    if type(module) in (nn.Linear, nn.Conv2d):
+    if route.throughout:
+        # Buffers stay as they are: rounding a rotary embedding's frequencies would harm only the longest texts.
+        if isinstance(module, Normalize):
+            return nn.Sequential(own, _Cast(route.dtype))
+        if not isinstance(module, nn.modules.batchnorm._BatchNorm):  # It takes any input with float32 weights.
+            own._parameters = {
+                name: weight.to(route.dtype) if weight is not None and weight.is_floating_point() else weight
+                for name, weight in module._parameters.items()
+            }
+    elif type(module) in (nn.Linear, nn.Conv2d):
         weight, bias = own.weight.to(route.dtype), None if own.bias is None else own.bias.to(route.dtype)
         if weight.dim() == 2 and route.packed:
             weight = torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS)
@@ -108,6 +122,15 @@ def _copy_for(module: nn.Module, route: Route) -> nn.Module:
 def _packed_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     out: Tensor = torch.ops.mkldnn._linear_pointwise(x.to(weight.dtype), weight, bias, "none", [], "")
     return out
+
+
+class _Cast(nn.Module):
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype)
 
 
 class _FirstToken(nn.Module):

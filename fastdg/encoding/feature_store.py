@@ -19,6 +19,17 @@ Rows = NDArray[np.float32]
 Found = dict[str, Rows]  # by key, one row
 
 
+class Index:
+    """The keys that a store held at one moment. It takes no lock, so a worker process may ask it."""
+
+    def __init__(self, entries: list[np.ndarray]) -> None:
+        self.entries = entries
+
+    def __contains__(self, key: str) -> bool:
+        wanted = key.encode()
+        return any(keys[min(keys.searchsorted(wanted), len(keys) - 1)] == wanted for keys in self.entries)
+
+
 class FeatureStore:
     """Each `save` adds an entry, whose keys are sorted. So a look-up reads only the pages that it needs."""
 
@@ -32,6 +43,13 @@ class FeatureStore:
             if len(found) < len(wanted):
                 found |= self._read(entry, partial(_among, wanted))
         return found
+
+    def index(self) -> Index:
+        entries = []
+        for entry in self._entries():
+            with suppress(OSError, ValueError, EOFError):  # It is damaged or evicted, and `find` sees to that.
+                entries.append(np.asarray(_opened(entry)[0]))
+        return Index(entries)
 
     def save(self, new: Found) -> None:
         if self.cache is None or not new:

@@ -4,15 +4,14 @@ import os
 import random
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, nullcontext
+from contextlib import closing
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import PIL
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
@@ -26,10 +25,10 @@ from fastdg.data.images import ImageFiles
 from fastdg.data.loading import Loader, is_rendered
 from fastdg.data.runtime import Runtime
 from fastdg.data.transfer import send_together
-from fastdg.data.workers import usable_cores
 from fastdg.encoding.encoder import Context, Encoder
 from fastdg.encoding.engine import Engine
 from fastdg.encoding.feature_store import FeatureStore, Found, Rows
+from fastdg.encoding.feed import Feed, recipe_of
 from fastdg.models.backbones import is_file
 from fastdg.models.blueprint import Blueprint
 from fastdg.models.huggingface import Tokenise
@@ -42,7 +41,7 @@ GPU_ROWS = (1, 8)  # of a batch that is not full
 # For each thread. A larger batch's activations fall out of a CPU's cache, and are paged in afresh for each layer.
 CPU_IMAGES, CPU_TOKENS = 4, 1024
 FETCH_BATCHES = 32  # that a GPU is given before the host waits for their features
-FILES_AT_ONCE = 64  # for one thread to digest
+TEXTS_AT_ONCE = 512  # for the tokeniser
 SAVE_SECONDS = 60  # the most work that an interruption loses
 LEAST_SAVED = 32  # new samples at `predict`, so that a server does not write to the disk for each request
 VERSION = 3  # Raise it when the same backbone would give other features for the same input.
@@ -65,17 +64,11 @@ def keys_of(data: DomainDataset, runtime: Runtime) -> list[str]:
     """Each input's digest. That of an image file is of its bytes and of how it is decoded, which is not done here."""
     if isinstance(data.collate, Tokenise):
         return [digest(data.x[row]) for row in data.positions.tolist()]
-    if not (files := _files(data)):
+    if not (files := files_of(data)):
         with closing(Loader(workers=runtime.loader.workers)) as loader:
             return list(map(digest, chain.from_iterable(loader.in_order(data, SMALL_BATCH) if len(data) else ())))
-    recipe = digest(decoded.VERSION, PIL.__version__, data.x.size, data.x.side, data.x.recipe)
-
-    def block(start: int) -> list[str]:
-        return [digest(recipe, decoded.file_digest(file)) for file in files[start : start + FILES_AT_ONCE]]
-
-    with ThreadPoolExecutor(min(decoded.MOST_THREADS, usable_cores())) as pool:
-        keys = chain.from_iterable(pool.map(block, range(0, len(files), FILES_AT_ONCE)))
-        return list(_bar("reading images", len(files), runtime, keys))
+    recipe = recipe_of(data.x)
+    return [digest(recipe, own) for own in _bar("reading images", len(files), runtime, decoded.file_digests(files))]
 
 
 def features_of(
@@ -84,51 +77,86 @@ def features_of(
     """Float32 `[len(data), width]`, on every rank. Each embeds those of its share that `store` lacks."""
     runtime = context.runtime
     share = data.subset(runtime.ranks.share(len(data)))
-    stamps = {file: decoded.stamp_of(file) for file in _files(share)}
-    keys = keys_of(share, runtime)
-    found = store.find(keys)
-    new = {key: sample for sample, key in enumerate(keys) if key not in found}
-    lacking, new_keys = share.subset(torch.tensor(list(new.values()), dtype=torch.int64)), list(new)
-    files, unsaved, saved_at = _files(lacking), list[int](), time.monotonic()
-    # One matrix for all: a small array kept from each batch would pin that batch's freed activations in the heap.
-    computed = np.empty((0, 0), np.float32)
+    found: Found = {}
 
-    def rows_of(samples: Iterable[int]) -> Found:
-        return {new_keys[sample]: computed[sample] for sample in samples}
+    def computed(batches: Iterator[Batch], keys: list[str], most: int, check: Callable[[list[int]], None]) -> Found:
+        return _kept(_embedded(batches, network, engine, context), keys, most, check, store, context)
 
-    try:
-        with held(network, runtime.device) if new else nullcontext(), _bar("embedding", len(new), runtime) as bar:
-            for samples, rows in _embedded(lacking, network, engine, context, large) if new else ():
-                for file in (files[sample] for sample in samples) if files else ():
-                    if decoded.stamp_of(file) != stamps[file]:  # Its features would be kept under its old digest.
-                        raise InputError(f"{file} changed while the images were being embedded")
-                if not len(computed):
-                    computed = np.empty((len(new), *rows.shape[1:]), rows.dtype)
-                computed[samples] = rows
-                unsaved += samples
-                bar.update(len(samples))
-                if time.monotonic() > saved_at + SAVE_SECONDS:
-                    store.save(rows_of(unsaved))
-                    unsaved, saved_at = [], time.monotonic()
-    finally:
-        if not context.later or len(new) >= LEAST_SAVED:
-            store.save(rows_of(unsaved))
-    found |= rows_of(range(len(new)))
+    if runtime.device.type == "cuda" and files_of(share) and share.x.cache is None:
+        advice = "; --skip-bad-images leaves such files out" if context.opens_images else ""
+        feed, size = Feed(share, store.index(), runtime, advice), runtime.inference_batch
+        batches = (Batch(samples, _filled(x, size, runtime, large)) for samples, x in feed.batches(size))
+        found, keys, stamps = computed(batches, feed.keys, len(share), lambda _: None), feed.keys, feed.stamps
+    else:
+        stamps = {file: decoded.stamp_of(file) for file in files_of(share)}
+        keys = keys_of(share, runtime)
+    found |= store.find([key for key in keys if key not in found])
+    if new := {key: sample for sample, key in enumerate(keys) if key not in found}:
+        files = files_of(lacking := share.subset(torch.tensor(list(new.values()))))
+
+        def require_unchanged(samples: list[int]) -> None:
+            for file in (files[sample] for sample in samples) if files else ():
+                if decoded.stamp_of(file) != stamps[file]:  # Its features would be kept under its old digest.
+                    raise InputError(f"{file} changed while the images were being embedded")
+
+        make = _text_batches if isinstance(data.collate, Tokenise) else _batches
+        found |= computed(make(lacking, runtime, large), list(new), len(new), require_unchanged)
     shares = runtime.ranks.gather(np.stack([found[key] for key in keys]) if keys else None)
     return np.concatenate([rows for rows in shares if rows is not None])
 
 
+def _kept(
+    embedded: Generator[tuple[list[int], Rows], None, None],
+    keys: list[str],
+    most: int,
+    check: Callable[[list[int]], None],
+    store: FeatureStore,
+    context: Context,
+) -> Found:
+    """The features of at most `most` samples by their keys. Those that pass `check` are saved as they come."""
+    done, saved, saved_at = list[str](), 0, time.monotonic()
+    # One matrix for all: a small array kept from each batch would pin that batch's freed activations in the heap.
+    matrix = np.empty((0, 0), np.float32)
+
+    def rows_from(start: int) -> Found:
+        return dict(zip(done[start:], matrix[start : len(done)], strict=True))
+
+    try:
+        with closing(embedded), _bar("embedding", most, context.runtime) as bar:
+            for samples, rows in embedded:
+                check(samples)
+                if not done:
+                    matrix = np.empty((most, *rows.shape[1:]), rows.dtype)
+                matrix[len(done) : len(done) + len(rows)] = rows
+                done += [keys[sample] for sample in samples]
+                bar.update(len(samples))
+                if time.monotonic() > saved_at + SAVE_SECONDS:
+                    store.save(rows_from(saved))
+                    saved, saved_at = len(done), time.monotonic()
+    finally:
+        if not context.later or len(done) >= LEAST_SAVED:
+            store.save(rows_from(saved))
+    return rows_from(0)
+
+
 def _embedded(
-    data: DomainDataset, network: nn.Module, engine: Engine, context: Context, large: bool
-) -> Iterator[tuple[list[int], Rows]]:
+    batches: Iterator[Batch], network: nn.Module, engine: Engine, context: Context
+) -> Generator[tuple[list[int], Rows], None, None]:
     """Some samples at a time, with their features. A GPU computes while the host makes its next batches."""
-    runtime, samples, outputs, left = context.runtime, list[int](), list[Tensor](), len(data)
-    for batch in (_text_batches if isinstance(data.collate, Tokenise) else _batches)(data, runtime, large):
-        outputs.append(engine(network, batch.inputs, len(batch.samples), context.notes).clone())  # A view keeps more.
-        samples, left = samples + batch.samples, left - len(batch.samples)
-        if runtime.device.type == "cpu" or len(outputs) == FETCH_BATCHES or not left:
+    device, samples, outputs = context.runtime.device, list[int](), list[Tensor]()
+    if (first := next(batches, None)) is None:
+        return
+    with held(network, device):
+        for batch in chain([first], batches):
+            outputs.append(
+                engine(network, batch.inputs, len(batch.samples), context.notes).clone()
+            )  # A view keeps more.
+            samples += batch.samples
+            if device.type == "cpu" or len(outputs) == FETCH_BATCHES:
+                yield samples, torch.cat(outputs).cpu().numpy()
+                samples, outputs = [], []
+        if outputs:
             yield samples, torch.cat(outputs).cpu().numpy()
-            samples, outputs = [], []
 
 
 def _batches(data: DomainDataset, runtime: Runtime, large: bool) -> Iterator[Batch]:
@@ -138,21 +166,58 @@ def _batches(data: DomainDataset, runtime: Runtime, large: bool) -> Iterator[Bat
         size = min(size, CPU_IMAGES * (torch.get_num_threads() if large else 1))
     with closing(Loader(runtime.device, workers=runtime.loader.workers)) as loader:
         for x in loader.in_order(data, size):
-            spare = _rows_for(len(x), size, runtime, large) - len(x)
-            filled = torch.cat([x, x.new_zeros(spare, *x.shape[1:])]) if spare else x
-            yield Batch(list(range(start, start := start + len(x))), filled)
+            yield Batch(list(range(start, start := start + len(x))), _filled(x, size, runtime, large))
+
+
+def _filled(x: Tensor, size: int, runtime: Runtime, large: bool) -> Tensor:
+    spare = _rows_for(len(x), size, runtime, large) - len(x)
+    return torch.cat([x, x.new_zeros(spare, *x.shape[1:])]) if spare else x
 
 
 def _text_batches(data: DomainDataset, runtime: Runtime, large: bool) -> Iterator[Batch]:
-    """Texts of like lengths go together."""
+    """Texts of like lengths go together. Each is tokenised once."""
     tokenise = data.collate
     assert isinstance(tokenise, Tokenise)
-    texts, tight = [data.x[row] for row in data.positions.tolist()], large and runtime.device.type == "cpu"
-    lengths = [max(1, length) if tight else _rounded_up(length) for length in tokenise.lengths(texts)]
-    lengths = [min(length, tokenise.limit or length) for length in lengths]
+    on_cpu, ids = runtime.device.type == "cpu", dict[int, np.ndarray]()
     size = runtime.inference_batch if large else min(SMALL_BATCH, runtime.inference_batch)
+
+    def lengths() -> Iterator[int]:
+        for sample, tokens in enumerate(_tokenised([data.x[row] for row in data.positions.tolist()], tokenise)):
+            ids[sample] = tokens
+            length = max(1, len(tokens)) if large and on_cpu else _rounded_up(len(tokens))
+            yield min(length, tokenise.limit or length)
+
+    for group, length in (
+        _sorted_groups(list(lengths()), size, large) if on_cpu else _groups_as_they_fill(lengths(), size)
+    ):
+        own = [ids.pop(sample) for sample in group]
+        own += own[:1] * (_rows_for(len(group), size, runtime, large) - len(group))
+        yield Batch(group, send_together(tokenise.padded(own, length), runtime.device))
+
+
+def _tokenised(texts: list[str], tokenise: Tokenise) -> Iterator[np.ndarray]:
+    """A thread tokenises the next block while this one is used."""
+    with ThreadPoolExecutor(1) as pool:
+        ready = tokenise.ids(texts[:TEXTS_AT_ONCE])
+        for start in range(TEXTS_AT_ONCE, len(texts), TEXTS_AT_ONCE):
+            coming = pool.submit(tokenise.ids, texts[start : start + TEXTS_AT_ONCE])
+            yield from ready
+            ready = coming.result()
+        yield from ready
+
+
+def _groups_as_they_fill(lengths: Iterator[int], size: int) -> Iterator[tuple[list[int], int]]:
+    filling: dict[int, list[int]] = {}
+    for sample, length in enumerate(lengths):
+        filling.setdefault(length, []).append(sample)
+        if len(filling[length]) == size:
+            yield filling.pop(length), length
+    yield from ((group, length) for length, group in filling.items())
+
+
+def _sorted_groups(lengths: list[int], size: int, tight: bool) -> Iterator[tuple[list[int], int]]:
     groups: list[list[int]] = []
-    for sample in sorted(range(len(texts)), key=lambda sample: -lengths[sample]):
+    for sample in sorted(range(len(lengths)), key=lambda sample: -lengths[sample]):
         longest = lengths[groups[-1][0]] if groups else 0
         most = min(size, CPU_TOKENS * torch.get_num_threads() // max(1, longest)) if tight else size
         if groups and len(groups[-1]) < most and lengths[sample] >= (0.75 if tight else 1) * longest:
@@ -160,10 +225,7 @@ def _text_batches(data: DomainDataset, runtime: Runtime, large: bool) -> Iterato
         else:
             groups.append([sample])
     random.Random(0).shuffle(groups)  # The first batches are then typical, for the check and for the time left.
-    for group in groups:
-        filled = group + group[:1] * (_rows_for(len(group), size, runtime, large) - len(group))
-        tokens = tokenise([texts[sample] for sample in filled], lengths[group[0]])
-        yield Batch(group, send_together(tokens, runtime.device))
+    return ((group, lengths[group[0]]) for group in groups)
 
 
 def _rounded_up(length: int) -> int:
@@ -178,11 +240,14 @@ def _rows_for(count: int, size: int, runtime: Runtime, large: bool) -> int:
     return count if runtime.device.type == "cpu" else min(rows for rows in (*GPU_ROWS, size) if rows >= count)
 
 
-def _files(data: DomainDataset) -> Sequence[str]:
+def files_of(data: DomainDataset) -> Sequence[str]:
     """Each sample's image file, or none unless each has one of its own."""
-    if not is_rendered(data) or type(data.x.images) is not ImageFiles:
-        return []
-    files = data.x.images.files(data.positions.tolist())
+    return plain_files(data.x.images, data.positions) if is_rendered(data) else []
+
+
+def plain_files(x: Any, rows: Tensor) -> Sequence[str]:
+    """The same, of inputs as they were read."""
+    files = x.files(rows.tolist()) if type(x) is ImageFiles else []
     return files if all(isinstance(file, str | os.PathLike) for file in files) else []
 
 

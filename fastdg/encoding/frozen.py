@@ -1,7 +1,7 @@
 """A frozen backbone, whose features stand for the inputs."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -19,7 +19,7 @@ from fastdg.data.runtime import is_large
 from fastdg.encoding.encoder import Context, Encoder, with_given
 from fastdg.encoding.engine import Engine, routes_on
 from fastdg.encoding.feature_store import FeatureStore
-from fastdg.encoding.features import backbone_digest, features_of, keys_of
+from fastdg.encoding.features import backbone_digest, features_of, keys_of, plain_files
 from fastdg.models.backbones import about
 from fastdg.models.blueprint import Blueprint
 from fastdg.models.small import BUILT_IN
@@ -76,7 +76,14 @@ class FrozenEncoder(Encoder):
         return self.inputs.read(inputs, context)
 
     def prepare(self, samples: DomainDataset, context: Context) -> DomainDataset:
-        return self.inputs.prepare(samples, context)
+        """A GPU does not wait for all the files to be decoded first: embedding them names a damaged one."""
+        runtime = context.runtime
+        checks_first = runtime.device.type != "cuda" or runtime.ranks.world > 1 or context.request.skip_bad_images
+        if checks_first or not plain_files(samples.x, samples.positions):
+            return self.inputs.prepare(samples, context)
+        prepared = self.inputs.prepare(samples, replace(context, opens_images=False))
+        prepared.x.cache = None
+        return prepared
 
     @property
     def exact(self) -> bool:

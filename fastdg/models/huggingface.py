@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -77,6 +78,19 @@ class Tokenise:
         """In tokens, before any are cut."""
         blocks = (texts[start : start + 1024] for start in range(0, len(texts), 1024))
         return [len(tokens) for block in blocks for tokens in self._tokens(block, verbose=False)["input_ids"]]
+
+    def ids(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Each text's tokens, cut to `limit` and not padded."""
+        options = {"truncation": bool(self.limit), "max_length": self.limit}
+        batch = self._tokens(texts, **options, return_attention_mask=False, return_token_type_ids=False)
+        return [np.array(tokens, np.int32) for tokens in batch["input_ids"]]
+
+    def padded(self, ids: Sequence[np.ndarray], length: int) -> dict[str, Tensor]:
+        """The batch that a call gives for the texts with these `ids`."""
+        mask = np.arange(length) < np.array([len(tokens) for tokens in ids])[:, None]
+        tokens = np.full(mask.shape, self.tokeniser.pad_token_id, np.int64)
+        tokens[mask] = np.concatenate(ids)
+        return {"input_ids": torch.from_numpy(tokens), "attention_mask": torch.from_numpy(mask.astype(np.int64))}
 
     def _tokens(self, texts: Sequence[str], **options: Any) -> Any:
         with TOKENISING:
