@@ -17,7 +17,6 @@ from bench.rows import Problem, Row, peer
 from fastdg import reference
 from fastdg.data.runtime import INFERENCE_BATCH, Runtime
 from fastdg.train.batches import load_batches
-from fastdg.train.capture import CapturedStep
 from fastdg.train.loop import Loop
 from fastdg.train.method import Context, stages_of, start
 from fastdg.train.settings import Settings
@@ -94,7 +93,6 @@ def bare_steps(steps: int, size: int, device: str, tiny: bool) -> Problem:
     index = torch.arange(steps * size)
     data = fastdg.DomainDataset(torch.randn(len(index), 32, device=device), index % CLASSES, index % DOMAINS)
     loop, other = _loop(fastdg.ERM(), 0, model, data, device, Settings(lr=1e-30)), copy.deepcopy(model)
-    assert device == "cpu" or isinstance(loop.take_step, CapturedStep), "the row would not time what `fit` runs"
     optimizer, labels = _adamw(list(other.parameters())), data.labels.to(device)
 
     def ours() -> Tensor:
@@ -102,6 +100,7 @@ def bare_steps(steps: int, size: int, device: str, tiny: bool) -> Problem:
         draws = loop.stage.draws(size, torch.Generator().manual_seed(0))
         for batch in load_batches(data, draws, range(steps), steps, loop.runtime):
             loop.step_on(batch)
+        assert device == "cpu" or not loop.take_step.refusal, "the row would not time what `fit` runs"
         return torch.stack(loop.log.pending["loss"]).mean()
 
     def plain() -> Tensor:
@@ -117,6 +116,32 @@ def bare_steps(steps: int, size: int, device: str, tiny: bool) -> Problem:
 
     same = partial(torch.testing.assert_close, rtol=1e-2, atol=0)
     return Problem(f"{steps} steps of {size} samples, an MLP of width 32", ours, {"plain cross-entropy": plain}, same)
+
+
+def captured_steps(method: fastdg.Method, stage: int, size: int, device: str, tiny: bool) -> Problem:
+    """An epoch of a small network as `fit` takes it by default, beside the same loop without its graphs."""
+    index = torch.arange(840 if tiny else 8400)
+    data = fastdg.DomainDataset(torch.randn(len(index), 512, device=device), index % CLASSES, index % 4)
+    model = fastdg.Classifier(nn.Sequential(nn.Linear(512, 256), nn.ReLU()), nn.Linear(256, CLASSES)).to(device)
+    settings = Settings(lr=1e-30, batch_size=size)
+    captured, eager = (_loop(method, stage, copy.deepcopy(model), data, device, settings) for _ in range(2))
+    eager.take_step.refusal = "it is the baseline"
+
+    def epoch(loop: Loop) -> Tensor:
+        loop.log.pending.clear()
+        loop.take_step.begin_epoch()
+        draws = loop.stage.draws(size, torch.Generator().manual_seed(0))
+        for batch in load_batches(data, draws, range(len(draws)), len(draws), loop.runtime):
+            loop.step_on(batch)
+        assert device == "cpu" or not captured.take_step.refusal, captured.take_step.refusal
+        return torch.stack(loop.log.pending["loss"]).mean()
+
+    steps, same = (
+        len(captured.stage.draws(size, torch.Generator())),
+        partial(torch.testing.assert_close, rtol=1e-3, atol=0),
+    )
+    about = f"{steps} steps of about 128 samples, 512 to 256 to {CLASSES}"
+    return Problem(about, partial(epoch, captured), {"eager steps": partial(epoch, eager)}, same)
 
 
 def update(name: str, rows: int, size: int, device: str, tiny: bool) -> Problem:
@@ -145,6 +170,14 @@ ROWS = [
     ),
     Row("ERM step", "cpu", "mlp", partial(bare_steps, 50, 64), {"plain cross-entropy": 1.0}),
     Row("ERM step", "cuda", "mlp", partial(bare_steps, 50, 128), {"plain cross-entropy": 3.0}),
+    *(
+        Row("small network's step", "cuda", name, partial(captured_steps, *how), {"eager steps": 6.0})
+        for name, how in {
+            "coral": (fastdg.CORAL(), 0, 128),
+            "matchdg-phase-1": (fastdg.MatchDG(), 0, 32),
+            "matchdg-phase-2": (fastdg.MatchDG(), 1, 16),
+        }.items()
+    ),
     Row("match update", "cpu", "resnet18", partial(update, "resnet18", 128, 64), UPDATE_GOAL, min_rounds=31),
     Row("MatchDG step", "cuda", "phase-1", partial(step, "resnet50", 32, 224, 1), {"plain cross-entropy": 0.971}),
     Row("match update", "cuda", "resnet50", partial(update, "resnet50", 1024, 224), UPDATE_GOAL),

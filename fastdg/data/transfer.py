@@ -15,6 +15,7 @@ ALIGNMENT = 16  # bytes; Triton compiles a kernel again for an address that is n
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda" and tensor.device.type == "cpu" and tensor.layout == torch.strided:
+        _refuse_in_a_capture()
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
@@ -23,6 +24,7 @@ def send_together(tensors: Mapping[str, Tensor], device: torch.device) -> dict[s
     """Small CPU tensors in one copy, since on a GPU each copy costs more than its bytes."""
     if device.type != "cuda" or not tensors:
         return {name: tensor.to(device) for name, tensor in tensors.items()}
+    _refuse_in_a_capture()
     starts, end = {}, 0
     for name, tensor in tensors.items():
         starts[name] = end
@@ -37,6 +39,11 @@ def send_together(tensors: Mapping[str, Tensor], device: torch.device) -> dict[s
         part(packed, name).copy_(tensor)
     packed = packed.to(device, non_blocking=True)
     return {name: part(packed, name) for name in tensors}
+
+
+def _refuse_in_a_capture() -> None:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("a CUDA graph cannot hold a copy from the host")
 
 
 def streamed(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:

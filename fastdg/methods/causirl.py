@@ -19,13 +19,9 @@ class CausIRLCORAL(Method, flag="causirl-coral"):
     balances_domains = True
 
     def losses(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
-        parts = batch.split_by_domain(batch.joined(outputs.features.flatten(1)))
-        cuts = [(part, int(torch.randint(len(part), (), generator=batch.generator))) for part in parts]
-        features = torch.cat([part[:cut] for part, cut in cuts] + [part[cut:] for part, cut in cuts])
-        first = sum(cut for _, cut in cuts)
-        distance = self.distance(features, (torch.arange(len(features), device=features.device) >= first).long())
-        weight = self.penalty if min(first, len(features) - first) > 1 else 0
-        return super().losses(batch, outputs) | {"distance": weight * distance}
+        cut = batch.from_host(_cut)
+        distance = self.distance(batch.joined(outputs.features.flatten(1))[cut["order"]], cut["sides"])
+        return super().losses(batch, outputs) | {"distance": self.penalty * distance * cut["counts"]}
 
     def distance(self, features: Tensor, sides: Tensor) -> Tensor:
         return coral(features, sides, num_domains=2, convention="domainbed")
@@ -42,3 +38,14 @@ class CausIRLMMD(CausIRLCORAL, flag="causirl-mmd"):
 
     def ops(self) -> tuple[str, ...]:
         return ("mmd",)
+
+
+def _cut(batch: Batch) -> dict[str, Tensor]:
+    """The joined samples in the order of the two mixtures, each one's side, and whether both sides have two."""
+    domains = batch.joined_domains
+    parts = domains.argsort(stable=True).split(domains.unique(return_counts=True)[1].tolist())
+    cuts = [(part, int(torch.randint(len(part), (), generator=batch.generator))) for part in parts]
+    order = torch.cat([part[:cut] for part, cut in cuts] + [part[cut:] for part, cut in cuts])
+    first = sum(cut for _, cut in cuts)
+    sides = (torch.arange(len(order)) >= first).long()
+    return {"order": order, "sides": sides, "counts": torch.tensor(min(first, len(order) - first) > 1)}

@@ -52,7 +52,7 @@ class DANN(Method, flag="dann"):
             known = batch.mean(F.cross_entropy(own, columns, reduction="none"))
             return known if new is None else (known - others.float().log_softmax(1)[:, -1].mean()) / 2
 
-        scale = self.penalty * math.tanh(5 * batch.progress)  # The paper's ramp, 2 / (1 + exp(-10 p)) - 1.
+        scale = batch.ramp(lambda p: self.penalty * math.tanh(5 * p))  # The paper's, 2 / (1 + exp(-10 p)) - 1.
         if not self.alternate:
             guesses = self.discriminator(grad_reverse(features, scale))
             return super().losses(batch, outputs) | {"domain": error(guesses)}

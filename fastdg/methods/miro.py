@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fastdg import setting
 from fastdg.models import Outputs
-from fastdg.models.layers import trainable_copy
+from fastdg.models.layers import mode, trainable_copy
 from fastdg.train import Batch, Method
 
 FIRST_VARIANCE, EPSILON = 0.1, 1e-5
@@ -28,8 +28,8 @@ class MIRO(Method, flag="miro"):
         self.spread = nn.Parameter(features.new_full((width,), math.log(math.expm1(FIRST_VARIANCE - EPSILON))))
 
     def losses(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
-        with torch.no_grad():
-            first = batch.through(self.oracle, self.oracle.eval(), batch.x)[: batch.count]
+        with torch.no_grad(), mode(self.oracle, training=False):
+            first = batch.through(self.oracle, self.oracle, batch.x)[: batch.count]
         variance = F.softplus(self.spread) + EPSILON
         gaps = (outputs.features - first).to(variance.dtype).square()
         if self.data.objective == "tokens":  # Padding must not count.

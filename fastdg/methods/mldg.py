@@ -17,8 +17,7 @@ class MLDG(Method, flag="mldg"):
     balances_domains = True
 
     def take_step(self, step: Step, batch: Batch) -> None:
-        parts = list(batch.by_domain())
-        parts = [parts[place] for place in torch.randperm(len(parts), generator=batch.generator).tolist()]
+        parts = list(batch.by_domain(shuffled=True))
         learners = max(1, len(parts) - self.meta_test)
         weights = [weight.detach() for weight in step.parameters()]
         before, totals = [weight.clone() for weight in weights], [torch.zeros_like(weight) for weight in weights]

@@ -23,6 +23,7 @@ from fastdg.data.transfer import map_tensors, send_together
 from fastdg.objectives import OBJECTIVES
 
 T = TypeVar("T")
+Places = Sequence[Sequence[Tensor]]  # for each rank, the places in its batch of each part
 MOST_TOGETHER, GATHERED_VALUES = 64, 1 << 19  # of steps whose vectors are gathered at once
 
 
@@ -141,8 +142,13 @@ class Batch:
 
     def split_by_domain(self, joined: Tensor) -> Sequence[Tensor]:
         """The rows of each of `present_domains`, from values that `joined` gave."""
-        domains = self.data.domains[torch.cat([share.indices() for share in self.shares])[self._draw_order]]
-        return joined[sent(domains.argsort(stable=True), joined.device)].split(self._sorting[1].sum(0).tolist())
+        order = self.from_host(lambda batch: {"order": batch.joined_domains.argsort(stable=True)})["order"]
+        return joined[order.to(joined.device)].split(self._read(lambda batch: batch._sorting[1].sum(0).tolist()))
+
+    @property
+    def joined_domains(self) -> Tensor:
+        """On the CPU: the domains of all ranks' samples, in the order of `joined`."""
+        return self.data.domains[torch.cat([share.indices() for share in self.shares])[self._draw_order]]
 
     @cached_property
     def _draw_order(self) -> Tensor:
@@ -155,7 +161,22 @@ class Batch:
 
     def random(self, *shape: int) -> Tensor:
         """Uniform numbers from `generator`, on the device."""
-        return sent(torch.rand(shape, generator=self.generator), self.runtime.device)
+        return self.from_host(lambda batch: {"drawn": torch.rand(shape, generator=batch.generator)})["drawn"]
+
+    def from_host(self, make: Callable[[Batch], dict[str, Tensor]]) -> dict[str, Tensor]:
+        """The CPU tensors that `make` works out from a batch, on the device. A captured step gets them anew each time.
+
+        `make` may use only the batch that it is given, and of that only what is on the host, such as `generator`.
+        """
+        return send_together(make(self), self.runtime.device)
+
+    def ramp(self, of: Callable[[float], float]) -> float | Tensor:
+        """`of(progress)`. In a captured step it is a 0-d tensor, so that one graph serves for all its values."""
+        return of(self.progress)
+
+    def _read(self, question: Callable[[Batch], T]) -> T:
+        """What a step's course depends on. A captured step is replayed only while the answer is the same."""
+        return question(self)
 
     def same_chance(self, key: int) -> AbstractContextManager[None]:
         """Within a step, forward passes under the same `key` get the same dropout."""
@@ -167,25 +188,33 @@ class Batch:
         result: T = function(*inputs) if size is None else in_pieces(function, model, inputs, size)
         return result
 
-    def by_domain(self) -> Iterator[Batch]:
-        """A batch, without extras, for each of `present_domains`."""
-        _, sizes, orders = self._sorting
-        return self._parts([order.split(own) for order, own in zip(orders, sizes.tolist(), strict=True)])
+    def by_domain(self, shuffled: bool = False) -> Iterator[Batch]:
+        """A batch, without extras, for each of `present_domains`: in their order, or in one from `generator`."""
+        return self._parts(lambda batch: batch._places_by_domain(shuffled))
+
+    def _places_by_domain(self, shuffled: bool) -> Places:
+        present, sizes, orders = self._sorting
+        places = [order.split(own) for order, own in zip(orders, sizes.tolist(), strict=True)]
+        if not shuffled:
+            return places
+        turns = torch.randperm(len(present), generator=self.generator).tolist()
+        return [[own[turn] for turn in turns] for own in places]
 
     def pieces(self) -> Iterator[Batch]:
         """Itself or, under a `micro_batch`, batches without extras that are small enough to pass in one piece."""
         count = -(-max(self.counts) // (self.runtime.micro_batch or max(self.counts)))
-        return iter([self]) if count == 1 else self._parts([torch.arange(n).tensor_split(count) for n in self.counts])
+        if count == 1:
+            return iter([self])
+        return self._parts(lambda batch: [torch.arange(n).tensor_split(count) for n in batch.counts])
 
-    def _parts(self, places: Sequence[Sequence[Tensor]]) -> Iterator[Batch]:
-        """`places` has, for each rank, those of each part."""
-        rank = self.runtime.ranks.rank
+    def _parts(self, places_in: Callable[[Batch], Places]) -> Iterator[Batch]:
+        rank, places = self.runtime.ranks.rank, places_in(self)
         indices, loaded = [share.indices() for share in self.shares], _loaded(self.shares, rank).indices()
         for parts in zip(*places, strict=True):
             shares = [Draw(some[part]) for some, part in zip(indices, parts, strict=True)]
             own = parts[rank] if len(parts[rank]) else torch.zeros(1, dtype=torch.int64)
             samples = loaded[own]
-            sent = send_together(_columns(self.data, samples) | {"own": own}, self.runtime.device)
+            sent = send_together(columns_of(self.data, samples) | {"own": own}, self.runtime.device)
             yield replace(
                 self,
                 x=self._inputs_of(sent["own"], samples),
@@ -201,9 +230,12 @@ class Batch:
         extras = {name: value[:0] for name, value in self.extras.items()}
         return replace(self, labels=self.labels[:0], domains=self.domains[:0], extras=extras)
 
+    def _rows_of_x(self, places: Tensor) -> Any:
+        return map_tensors(lambda x: x.index_select(0, places), self.x)
+
     def _inputs_of(self, places: Tensor, samples: Tensor) -> Any:
         if self.data.collate is None:
-            return map_tensors(lambda x: x.index_select(0, places), self.x)
+            return self._rows_of_x(places)
         (x,) = self.runtime.loader.load(self.data, [Pick(samples, seed=self.seed)])  # Only it can cut a batch.
         return x
 
@@ -226,9 +258,11 @@ class Batch:
 
     @cached_property
     def _sorting_on_device(self) -> dict[str, Tensor]:
+        return self.from_host(Batch._own_sorting)
+
+    def _own_sorting(self) -> dict[str, Tensor]:
         rank, (present, sizes, orders) = self.runtime.ranks.rank, self._sorting
-        tensors = {"present": present, "order": orders[rank], "own": sizes[rank], "whole": sizes.sum(0)}
-        return send_together(tensors, self.runtime.device)
+        return {"present": present, "order": orders[rank], "own": sizes[rank], "whole": sizes.sum(0)}
 
 
 def load_batches(
@@ -258,7 +292,7 @@ def _together(
     samples, counts = torch.cat(indices), [len(some) for some in indices]
     extras = [draw.extras(data) for draw in draws]
     columns = {f"{step} {name}": own[name] for step, own in zip(steps, extras, strict=True) for name in own}
-    columns = send_together(columns | _columns(data, samples) | {"rows": data.positions[samples]}, runtime.device)
+    columns = send_together(columns | columns_of(data, samples) | {"rows": data.positions[samples]}, runtime.device)
     gathered = vectors.index_select(0, columns["rows"]), columns["labels"], columns["domains"]
     parts = zip(*(one.split(counts) for one in gathered), strict=True)
     for draw, step, count, own, (x, labels, domains) in zip(draws, steps, counts, extras, parts, strict=True):
@@ -289,7 +323,7 @@ def _one_by_one(
         shares = [draw] if world == 1 else [draw.share(other, world) for other in range(world)]
         own, own_seed = _loaded(shares, rank), seed_for(seed, rank, step)
         samples, (second, lam), companions = own.indices(), own.blend() or (None, None), own.companions()
-        columns = _columns(data, samples) | {f"extra {name}": value for name, value in own.extras(data).items()}
+        columns = columns_of(data, samples) | {f"extra {name}": value for name, value in own.extras(data).items()}
         picks = [Pick(samples, second, lam, own_seed, columns)]
         return shares, picks if companions is None else [*picks, Pick(companions, seed=own_seed + 1)]
 
@@ -320,5 +354,5 @@ def _loaded(shares: Sequence[Draw], rank: int) -> Draw:
     return next(share for share in (shares[rank], *shares) if len(share.indices()))
 
 
-def _columns(data: DomainDataset, samples: Tensor) -> dict[str, Any]:
+def columns_of(data: DomainDataset, samples: Tensor) -> dict[str, Any]:
     return {"labels": OBJECTIVES[data.objective].targets(data.labels[samples]), "domains": data.domains[samples]}

@@ -23,11 +23,11 @@ from fastdg.models.averaging import TailAverage
 from fastdg.models.layers import mode
 from fastdg.models.speed import bounded
 from fastdg.train.batches import Batch, load_batches
-from fastdg.train.capture import CapturedStep, can_capture
+from fastdg.train.capture import CapturedSteps
 from fastdg.train.checkpoint import numbers_in
 from fastdg.train.compiling import compiled_for
 from fastdg.train.method import Method, Stage
-from fastdg.train.step import NOTHING, Step, Trained
+from fastdg.train.step import NOTHING, Step, Trained, merged
 from fastdg.train.timing import Timing
 
 # A gradient scaler skips a step that overflows, so a few do no harm. Without one, the first ruins the weights.
@@ -73,9 +73,7 @@ class Loop:
                 skips_modules=stage.skips_modules,
                 search_for_unused=search_for_unused,
             )
-            self.take_step: Callable[[Batch], None] = partial(stage.take_step, self.stepper)
-            if can_capture(stage, method):
-                self.take_step = CapturedStep(self.stepper, self.trained, list(self.optimizers.values()))
+            self.take_step = CapturedSteps(stage, method, self.stepper, list(self.optimizers.values()))
 
     def begin(self) -> None:
         with self.runtime.seeded(self.settings.seed, self.stage.name):
@@ -102,6 +100,7 @@ class Loop:
             if self.step and self.random:
                 _random.restore(self.random, runtime.device)
             self.trained.zero_grad()
+            self.take_step.begin_epoch()
             with (
                 mode(self.trained, training=True),
                 mode(*frozen, training=False),
@@ -225,13 +224,8 @@ class LossLog:
         self.pending: defaultdict[str, list[Tensor]] = defaultdict(list)
 
     def add(self, parts: list[dict[str, Tensor]]) -> None:
-        """One step's terms. One that it computed several times, as for each domain, counts as their mean."""
-        if len(parts) > 1:
-            names = dict.fromkeys(name for terms in parts for name in terms)
-            parts = [{name: torch.stack([terms[name] for terms in parts if name in terms]).mean() for name in names}]
-        for terms in parts:
-            for name in terms:
-                self.pending[name].append(terms[name])
+        for name, term in merged(parts).items():
+            self.pending[name].append(term)
 
     def read(self, ranks: Ranks) -> None:
         """Average over the ranks and wait for the device."""

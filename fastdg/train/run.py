@@ -80,6 +80,7 @@ class Run:
         self.directory: RunFolder | None = None  # on the first rank
         self.observed: dict[str, Observed] = {}
         self.kernel_checks: dict[str, str] = {}
+        self.captured: dict[str, dict[str, Any]] = {}  # by stage
         self.compiled: dict[str, str] = {}  # for each stage, "yes" or why not
         self.timing = Timing()
 
@@ -279,6 +280,8 @@ class Run:
 
     def _epoch(self, loop: Loop) -> None:
         figures = loop.next_epoch(lambda: self._save_if_due(loop))
+        if self.runtime.device.type == "cuda":
+            self.captured[loop.stage.name] = loop.take_step.summary()
         self.compiled[loop.stage.name] = loop.compiled.outcome
         record: Record = {"stage": loop.stage.name, "epoch": loop.epoch, **plain(figures)}
         if not self.stages:
@@ -354,6 +357,7 @@ class Run:
             "classes": self.model.classes,
             "backends": dict(_backends.used),
             "kernel_checks": self.kernel_checks,
+            **({"cuda_graphs": self.captured} if self.captured else {}),
             "compiled": self.compiled,
             "best_epoch": self.best["epoch"],
             **{f"{name}_{key}": scores and scores.get(key) for key in headline for name, scores in splits.items()},

@@ -20,6 +20,14 @@ Terms = dict[str, Tensor]  # named parts of a loss, already weighted
 NOTHING = nullcontext()
 
 
+def merged(parts: list[Terms]) -> Terms:
+    """One step's terms. One that it computed several times, as for each domain, counts as their mean."""
+    if len(parts) == 1:
+        return parts[0]
+    names = dict.fromkeys(name for terms in parts for name in terms)
+    return {name: torch.stack([terms[name] for terms in parts if name in terms]).mean() for name in names}
+
+
 class Trained(nn.Module):
     """All that a stage trains. Calling it makes a batch's forward passes, so nothing gets around DDP's wrapper."""
 

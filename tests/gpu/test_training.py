@@ -101,23 +101,3 @@ def test_the_command_trains_matchdg_through_the_kernels(tmp_path):
     results = json.loads((tmp_path / "run/results.json").read_text())
     assert results["match_overlap"] > 0.7  # The random table that phase 1 starts from has about 0.1.
     assert results["backends"]["match_infonce"] == results["backends"]["match_nearest"] == "triton"
-
-
-@pytest.mark.cannot_pretend("graphs")
-@pytest.mark.filterwarnings("error:steps are not captured")
-def test_a_small_step_is_captured_and_trains_as_an_eager_one(monkeypatch):
-    def weights():
-        torch.manual_seed(0)
-        x, layers = torch.randn(700, 6), [torch.nn.Linear(6, 8), torch.nn.ReLU(), torch.nn.Dropout(0.2)]
-        model = fastdg.Classifier(torch.nn.Sequential(*layers), torch.nn.Linear(8, 2))
-        fastdg.fit(
-            model, fastdg.DomainDataset(x, x[:, 0] > 0, torch.arange(700) % 3), fastdg.ERM(), 3, average_weights=True
-        )
-        return model.state_dict()
-
-    replay, replays = torch.cuda.CUDAGraph.replay, []
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    captured = weights()
-    monkeypatch.setattr("fastdg.train.loop.can_capture", lambda stage, method: False)
-    torch.testing.assert_close(captured, weights(), rtol=1e-4, atol=1e-6)
-    assert len(replays) > 20

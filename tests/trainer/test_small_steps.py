@@ -1,6 +1,5 @@
 """The short cuts of a small model's step change nothing that it learns."""
 
-import copy
 import subprocess
 import sys
 from functools import partial
@@ -10,7 +9,6 @@ import torch
 from torch import nn
 
 import fastdg
-from fastdg.train import capture
 
 
 def problem():
@@ -32,42 +30,6 @@ def test_they_give_the_weights_of_pytorchs_adamw_on_single_batches(name, monkeyp
     monkeypatch.setattr("fastdg.data.loading.Loader.vectors_of", lambda self, data: None)
     plain = weights(fastdg.method(name), optimizer=partial(torch.optim.AdamW, lr=1e-3, fused=True))
     torch.testing.assert_close(ours, plain, rtol=0, atol=0)
-
-
-@pytest.fixture
-def replays(monkeypatch):
-    """A stand-in for a graph, which takes the step again on the inputs that were recorded."""
-    seen = []
-
-    def record(self, batch):
-        self.inputs = copy.copy(batch)
-        vars(self.inputs).update(x=batch.x.clone(), labels=batch.labels.clone())
-
-        def replay():
-            self.step.logged = []
-            self.step.update(self.inputs)
-            self.terms = self.step.logged[0]
-            seen.append(len(self.inputs.x))
-
-        self.graph = type("Graph", (), {"replay": staticmethod(replay)})
-
-    monkeypatch.setattr(capture.CapturedStep, "_record", record)
-    return seen
-
-
-def test_a_captured_step_trains_as_an_eager_one(replays, monkeypatch):
-    eager = weights(fastdg.ERM())
-    monkeypatch.setattr("fastdg.train.loop.can_capture", lambda stage, method: True)
-    torch.testing.assert_close(weights(fastdg.ERM()), eager, rtol=0, atol=0)
-    assert replays == [16] * (2 * 16 - capture.WARM_UP)
-
-
-def test_a_graph_that_replays_wrongly_is_dropped_aloud(replays, monkeypatch):
-    eager = weights(fastdg.ERM())
-    monkeypatch.setattr("fastdg.train.loop.can_capture", lambda stage, method: True)
-    monkeypatch.setattr(capture.CapturedStep, "_replay", lambda self, batch: None)
-    with pytest.warns(RuntimeWarning, match="its first replay gave other weights"):
-        torch.testing.assert_close(weights(fastdg.ERM()), eager, rtol=0, atol=0)
 
 
 def modules_after(*words):

@@ -208,4 +208,5 @@ class MatchDG(Method, flag="matchdg"):
         return MatchedDraw(samples, rows, self.strata[rows.amax(1)])
 
     def _rows_of(self, batch: Batch) -> dict[str, Any]:
-        return {"mask": batch.extras["mask"], "group": batch.group_of([len(share.rows) for share in batch.shares])}
+        group = None if batch.group is None else batch.group_of([len(share.rows) for share in batch.shares])
+        return {"mask": batch.extras["mask"], "group": group}

@@ -1,13 +1,13 @@
 """A pretend GPU: real CPU tensors that say they are on `cuda:0` or `cuda:1`, and are held to CUDA's rules.
 
-Values are real, and Triton's kernels run in its interpreter. There are no streams, graphs or races, and nothing that
+Values are real, and Triton's kernels run in its interpreter. There are no streams or races, and nothing that
 PyTorch does in C++ alone is seen. docs/developers/development.md says how to use it.
 """
 
 import os
 import sys
 
-from . import card, collectives, compiled, gradients, ledger, mode, randomness
+from . import card, collectives, compiled, gradients, graphs, ledger, mode, randomness
 from .ledger import Counts, counted
 
 __all__ = ["Counts", "card", "counted", "install", "installed"]
@@ -25,6 +25,6 @@ def install():
         raise RuntimeError("install the pretend GPU before Triton is imported")
     os.environ["TRITON_INTERPRET"] = "1"
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # A real card would only get in the way.
-    for part in (card, randomness, gradients, collectives, compiled, mode):
+    for part in (card, randomness, gradients, collectives, compiled, graphs, mode):
         part.install()
     ledger.state.installed = True

@@ -129,7 +129,6 @@ def install():
         synchronize=lambda device=None: ledger.wait("synchronize"),
         set_sync_debug_mode=set_sync_debug_mode,
         get_sync_debug_mode=lambda: ledger.state.sync_debug_mode,
-        is_current_stream_capturing=lambda: False,
         Event=Event,
         Stream=Stream,
         current_stream=lambda device=None: Stream(),

@@ -8,7 +8,7 @@ import torch
 from fastdg._shared import _verdicts
 
 from .. import tensor_cores
-from . import card, ledger
+from . import card, graphs, ledger
 from .places import HOST, place_of, tensors_in
 
 HOST_AS_GPU = -2  # the device on which `_C.mix` runs the CUDA kernel's threads on the host, one after another
@@ -42,7 +42,7 @@ def _checked(name, function):
             place, kwargs["device"] = card.resolve(kwargs["device"]), HOST_AS_GPU
             ledger.launch(f"{name}_kernel")
         _check_addresses(name, (*args, *kwargs.values()), place)
-        return function(*args, **kwargs)
+        return function(*args, **kwargs) if place is HOST else graphs.launched(function, *args, **kwargs)
 
     return call
 
@@ -67,7 +67,7 @@ def _launcher(kernel, grid):
                 raise RuntimeError(f"Triton Error [CUDA]: invalid argument (a grid of {grid})")
             ledger.launch(kernel.fn.__name__, math.prod(grid))
         with torch._C.DisableTorchFunction():
-            return kernel.run(*args, grid=grid, warmup=False, **options)
+            return graphs.launched(kernel.run, *args, grid=grid, warmup=False, **options)
 
     return launch
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .places import first_frame_outside
 
-state = SimpleNamespace(installed=False, sync_debug_mode=0, counting=[])
+state = SimpleNamespace(installed=False, sync_debug_mode=0, counting=[], capture=None, on_host=False)
 
 
 class Wait(NamedTuple):
@@ -58,9 +58,17 @@ def wait(what):
         if state.sync_debug_mode == 2:
             raise RuntimeError(message)
         warnings.warn(message, stacklevel=2)
+    refuse_in_a_capture(what)
+
+
+def refuse_in_a_capture(what):
+    if state.capture is not None:
+        raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing ({what} at {_where()})")
 
 
 def copy_to_device(nbytes, pinned):
+    if not pinned and state.capture is not None and not state.sync_debug_mode:
+        refuse_in_a_capture("a copy from memory that is not pinned")
     for counts in state.counting:
         counts.copies.append(Copy(nbytes, pinned, _where()))
 

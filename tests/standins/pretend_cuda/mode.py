@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from . import arithmetic, card, compiled, gradients, ledger, randomness, transfers, waits
+from . import arithmetic, card, compiled, gradients, graphs, ledger, randomness, transfers, waits
 from .places import HOST, caller_knows_the_truth, pin, place_of, put, share_memory, tensors_in
 
 METHODS = transfers.METHODS | {"data_ptr": compiled.data_ptr, "register_hook": gradients.register_hook}
@@ -89,7 +89,8 @@ def _call(function, name, args, kwargs):
         place = HOST
     randomness.check_generators((*args, *kwargs.values()), place)
     if place is HOST:
-        return function(*args, **kwargs)
+        with graphs.on_host():
+            return function(*args, **kwargs)
 
     card.use()
     if name in ("numpy", "__array__"):
@@ -110,6 +111,8 @@ def _call(function, name, args, kwargs):
 class PretendCuda(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
+        if not all(issubclass(kind, Tensor) for kind in types):
+            return NotImplemented  # An object that poses as a tensor goes first, and its own calls come back here.
         if name == "__get__":
             return _attribute(function, *args)
         if name in UNTOUCHED or getattr(function, "__module__", "") == "torch.distributed.distributed_c10d":

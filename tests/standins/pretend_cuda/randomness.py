@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import torch
 
-from . import card
+from . import card, ledger
 from .places import HOST
 
 DRAWS = {
@@ -20,6 +20,7 @@ class CudaGenerator(HostGenerator):
     device = card.DEVICES[0]
 
     def manual_seed(self, seed):
+        ledger.refuse_in_a_capture("seeding")
         # The same seed gives other numbers on a GPU than on the host.
         return super().manual_seed(seed ^ 0x5EED)
 
@@ -70,12 +71,22 @@ def manual_seed_all(seed):
         generator.manual_seed(seed)
 
 
+def get_rng_state(device="cuda"):
+    ledger.refuse_in_a_capture("get_rng_state")
+    return _default(device).get_state()
+
+
+def set_rng_state(state, device="cuda"):
+    ledger.refuse_in_a_capture("set_rng_state")
+    _default(device).set_state(state)
+
+
 def install():
     torch.Generator = Generator
     vars(torch.cuda).update(
         default_generators=tuple(Generator(device) for device in card.DEVICES),
         manual_seed=lambda seed: _default("cuda").manual_seed(seed),
         manual_seed_all=manual_seed_all,
-        get_rng_state=lambda device="cuda": _default(device).get_state(),
-        set_rng_state=lambda state, device="cuda": _default(device).set_state(state),
+        get_rng_state=get_rng_state,
+        set_rng_state=set_rng_state,
     )
