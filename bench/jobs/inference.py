@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 import torch
@@ -72,12 +73,12 @@ def _embedding(rows: int) -> Line:
 
 
 def _evaluating(rows: int) -> Line:
-    data, found = _vectors(rows, 96, 50), {}
+    data, found = _vectors(rows, 96, 50), dict[str, Any]()
     model = fastdg.Classifier(nn.Sequential(nn.Linear(96, 64), nn.ReLU()), nn.Linear(64, 50))
 
     def theirs() -> None:
         shares, labels = _by_hand(lambda x: model(x).double().softmax(1), data.x).numpy(), data.labels.numpy()
-        parts = [slice(None), *((data.domains == domain).numpy() for domain in range(4))]
+        parts: list[Any] = [slice(None), *((data.domains == domain).numpy() for domain in range(4))]
         found["theirs"] = [roc_auc_score(labels[part], shares[part], multi_class="ovr") for part in parts]
 
     ours, other = _timed(lambda: found.update(ours=fastdg.evaluate(model, data))), _timed(theirs, rounds=1)
