@@ -16,7 +16,7 @@ from fastdg.encoding.column import ColumnEncoder
 from fastdg.encoding.encoder import Context
 from fastdg.encoding.lookup import Lookup, label_weights
 from fastdg.reading.cells import FLAGS, Column, each_distinct, word_in
-from fastdg.reading.names import rival_spellings
+from fastdg.reading.names import folded, rival_spellings
 from fastdg.reading.table import Table
 
 MOST_CATEGORIES = 100  # that get a column each
@@ -69,7 +69,8 @@ class CategoryEncoder(ColumnEncoder):
         if (distinct := set(names) - {""}) <= FLAGS.keys():
             first = {FLAGS[name]: name for name in sorted(distinct)}
             names = [name and first[FLAGS[name]] for name in names]
-        ranked = [name for name, _ in Counter(sorted(filter(None, names))).most_common()]
+        counts = Counter(filter(None, names))
+        ranked = [name for name, _ in sorted(counts.items(), key=lambda pair: (-pair[1], pair[0]))]
         categories, rare = sorted(ranked[:MOST_CATEGORIES]), ranked[MOST_CATEGORIES:]
         own = cls(name=column.header, categories=categories, rare=rare, decimal=decimal, as_written=as_written)
         own.spellings = sorted(set(column.at(rows).texts()) - {"", *ranked})
@@ -151,7 +152,8 @@ def _as_written(column: Column, train: DomainDataset) -> list[str]:
     others = {unicodedata.normalize("NFC", text) for text in distinct if word_in(text)}
     if "NA" in distinct and ("" in distinct or sum(map(bool, map(ABBREVIATION.fullmatch, others))) > len(others) / 2):
         kept |= set() if {text.casefold() for text in others} <= FLAGS.keys() else {"NA"}
-    for rivals in rival_spellings(texts, train.domains.tolist()):
+    has_rivals = len(set(map(folded, distinct))) < len(distinct)
+    for rivals in rival_spellings(texts, train.domains.tolist()) if has_rivals else ():
         kept |= set(rivals) if len(rivals[0]) <= 2 and rivals[0].casefold() not in FLAGS else set()
     return sorted(kept)
 

@@ -40,7 +40,8 @@ def without_copies(task: Task, encoder: Encoder, context: Context) -> Task:
             parts["train"] = train = train.subset(torch.arange(len(train)))
             train.units = joined_units([*([] if train.units is None else [train.units]), keys[train.positions]])
             context.notes.append(f"{len(train) - len(own):,} training sample(s) repeat another, and stay beside it")
-        if len(torch.stack([keys[train.positions], train.domains]).unique(dim=1).T) < (1 - BY_CHANCE) * len(train):
+        pairs = keys[train.positions] * len(train.domain_names) + train.domains
+        if len(pairs.unique()) < (1 - BY_CHANCE) * len(train):
             keys = None
     else:
         keys = None

@@ -48,7 +48,7 @@ class DateEncoder(ColumnEncoder):
             return None
         if sum(map(bool, map(DATE.fullmatch, texts))) <= sum(map(bool, map(word_in, texts))) / 2:
             return None
-        distinct = np.array(sorted({text for text in column.at(rows).texts() if word_in(text)}), object)
+        distinct = np.array(sorted(filter(word_in, set(column.at(rows).texts()))), object)
         formats = _formats(distinct[:: 1 + len(distinct) // 2000])
         seconds = _seconds(distinct, formats)
         if np.isnan(seconds).mean() > MOST_STRAYS or not np.ptp(known := np.sort(seconds[~np.isnan(seconds)])):
@@ -66,7 +66,8 @@ class DateEncoder(ColumnEncoder):
 
     def values(self, table: Table, context: Context) -> Tensor:
         texts = np.array(table[self.name].texts(), object)
-        distinct, places = np.unique(np.where(each_distinct(word_in, texts) == "", "", texts), return_inverse=True)
+        _, firsts, places = np.unique(table[self.name].codes, return_index=True, return_inverse=True)
+        distinct = np.where(each_distinct(word_in, texts[firsts]) == "", "", texts[firsts])
         seconds = _seconds(distinct, [*self.formats, ISO])
         if len(strays := np.flatnonzero((np.isnan(seconds) & (distinct != ""))[places])):
             first = f"{table.where(int(strays[0]))} has {texts[strays[0]][:40]!r} for {self.name!r}"
@@ -122,6 +123,8 @@ def _formats(texts: NDArray[np.object_]) -> list[str]:
     """The one that reads most, then up to two for the rest. In a tie, points mean day first, and else the month is."""
     from pandas.tseries.api import guess_datetime_format
 
+    if not np.isnan(_seconds(texts, [ISO])).any():
+        return [ISO]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a date has its day first
         guessed = {*filter(None, map(guess_datetime_format, texts[:: 1 + len(texts) // 50]))}

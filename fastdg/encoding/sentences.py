@@ -70,8 +70,10 @@ class SentenceEncoder(ColumnEncoder):
 
     def values(self, table: Table, context: Context) -> Tensor:
         if (key := (self.inputs.blueprint.backbone, *self.names)) not in table.computed:
-            texts = unlabelled(Table.of_texts(table.name, "text", joined_texts(table, self.names)))
-            prepared = self.inputs.prepare(texts, replace(context, notes=[]))  # TF-IDF has what is cut off.
+            tokens = self.inputs.inputs
+            assert isinstance(tokens, TextEncoder)
+            # Its `prepare` would tokenise them all, only to say how many are cut off. TF-IDF has those words.
+            prepared = unlabelled(joined_texts(table, self.names), tokens.tokenise)
             table.computed[key] = torch.from_numpy(self.inputs.embed(prepared, context).x)
         features: Tensor = table.computed[key]
         return features

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,9 +14,9 @@ Knots = list[list[float]]  # for each number, its place among the inputs and the
 
 
 def knots_of(x: Tensor) -> Knots:
-    ordered = x.flatten(1).sort(0).values
-    places = ((ordered.diff(dim=0) > 0).sum(0) >= FEW_VALUES).nonzero()[:MOST_NUMBERS]
-    quantiles = ordered[torch.linspace(0, len(x) - 1, PIECES + 1).long()].T[places[:, 0]]
+    ordered = np.sort(x.flatten(1).T.contiguous().numpy(force=True))  # many times as fast as PyTorch's on a CPU
+    places = torch.from_numpy(np.argwhere((ordered[:, 1:] > ordered[:, :-1]).sum(1) >= FEW_VALUES)[:MOST_NUMBERS])
+    quantiles = torch.from_numpy(ordered)[places, torch.linspace(0, len(x) - 1, PIECES + 1).long()]
     knots: Knots = torch.cat([places, quantiles], 1).tolist()
     return knots
 

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import islice
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,8 +50,9 @@ class Cells(NamedTuple):
 
     def names(self) -> NDArray[np.object_]:
         """Each cell as a category, so that 3 and 3.0 are one, as are Male and male."""
-        spelled = each_distinct(lambda number: f"{number:.15g}", np.nan_to_num(self.numbers))
-        return np.where(np.isnan(self.numbers), each_distinct(str.casefold, self.words), spelled)
+        names, known = each_distinct(str.casefold, self.words), ~np.isnan(self.numbers)
+        names[known] = each_distinct(lambda number: f"{number:.15g}", self.numbers[known])
+        return names
 
     def with_flags(self) -> NDArray[np.float64]:
         """Its numbers, with 1 for yes and 0 for no."""
@@ -88,9 +89,14 @@ class Column:
     @cached_property
     def codes(self) -> NDArray[np.int64]:
         """Equal for equal cells, and -1 for an empty one."""
-        seen: dict[object, int] = {"": -1, None: -1}
-        cells = map(np.ndarray.tobytes, self.cells) if self.cells.ndim > 1 else self.cells.tolist()
-        return np.array([seen.setdefault(cell if cell == cell else None, len(seen) - 2) for cell in cells], np.int64)
+        if self.is_numeric and self.cells.ndim == 1:
+            codes, known = np.full(len(self.cells), -1), ~np.isnan(self.cells)
+            _, firsts, places = np.unique(self.cells[known], return_index=True, return_inverse=True)
+            codes[known] = firsts.argsort().argsort()[places]  # They count up in the order of the rows.
+            return codes
+        cells = [*map(np.ndarray.tobytes, self.cells)] if self.cells.ndim > 1 else self.cells.tolist()
+        seen = dict(zip(dict.fromkeys(["", *cells]), count(-1)))
+        return np.fromiter(map(seen.__getitem__, cells), np.int64, len(cells))
 
     def texts(self) -> list[str]:
         return list(map(as_text, self.cells.tolist())) if self.is_numeric else self.cells.tolist()

@@ -30,12 +30,13 @@ def is_id(column: Column, rows: NDArray[np.int64], domains: NDArray[np.int64] | 
     if (not named and (domains is None or not cells.words.all())) or (cells.numbers % 1 > 0).any():
         return False
     codes = column.codes[rows]
-    distinct = len(np.unique(codes[codes >= 0]))
+    distinct = int(np.count_nonzero(np.bincount(codes[codes >= 0])))
     if named:
         least = {PERSON: FEW_PEOPLE, ID: FEW_THINGS, COUNTER: len(rows)}[named[0]]
         return distinct >= min(least, max(3, (codes >= 0).sum() // 2 + 1)) and distinct > 2
     assert domains is not None
-    is_word = not any(" " in text or DATE.fullmatch(text) for text in cells.words[:20])
+    if distinct < FEW_THINGS or any(" " in text or DATE.fullmatch(text) for text in cells.words[:20]):
+        return False
     nested = len(np.unique(codes * (domains.max() + 1) + domains)) == distinct
     count = len(np.unique(domains))
-    return is_word and nested and count > 1 and distinct >= max(FEW_THINGS, 2 * count)
+    return nested and count > 1 and distinct >= 2 * count

@@ -56,8 +56,10 @@ def _numbers(cells: Any) -> np.ndarray | None:
     import pyarrow as pa
     from pyarrow import compute
 
-    cells = compute.if_else(compute.is_in(cells, pa.array([*USUAL_GAPS])), None, cells)
+    if compute.any(gaps := compute.is_in(cells, pa.array([*USUAL_GAPS]))).as_py():
+        cells = compute.if_else(gaps, None, cells)
     try:
+        cells[:100].cast(pa.float64())  # Arrow words an error for every cell of a column of text before it gives up.
         numbers = np.array(cells.cast(pa.float64()).to_numpy())
     except pa.ArrowInvalid:
         return None
