@@ -97,7 +97,8 @@ def tables(args: argparse.Namespace) -> Iterator[list[str]]:
     yield ["Table", "Metric", "`fastdg search`", "LightGBM", "CatBoost", "AutoGluon", "Our winner"]
     sets, scores = data_sets(args.data), []
     for name, metric in TABLES.items():
-        score, seconds, winner = searched(sets[name][0], metric)
+        with tempfile.TemporaryDirectory() as cache:  # so that text is embedded every time
+            score, seconds, winner = searched(sets[name][0] | {"cache_dir": cache}, metric)
         found, (train, test) = [(score, seconds)], _frames(sets[name][0])
         for library in ("lightgbm", "catboost", "autogluon"):
             started = time.perf_counter()

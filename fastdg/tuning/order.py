@@ -28,9 +28,8 @@ class OrderedStudy(Study):
         yield from self._round([(name, {}) for name in (*first, *refused)], at_any_cost={LINEAR, *usable[:1]})
 
         methods = [name for name in self.methods if name not in (*self.families, *refused)]
-        networks = [t for t in self.trials if self.variants[t["method"]].model.learner == "network"]
-        aligns = any(one.data.unlabelled for one in self.variants.values())  # Only a method can use such data.
-        if aligns or self.patience == float("inf") or any(self._shortfall(trial) < IN_REACH for trial in networks):
+        networks = [trial for trial in self.trials if self._is_network(trial["method"])]
+        if self._must_try_methods() or any(self._shortfall(trial) < IN_REACH for trial in networks):
             before, best = len(self.trials), max(networks, key=self._merit, default=None)
             yield from self._defaults(methods[:FIRST_METHODS])
             gained = best and any(self._shortfall(t) < self._shortfall(best) - A_GAIN for t in self.trials[before:])
@@ -42,6 +41,21 @@ class OrderedStudy(Study):
         )
         close = [trial for trial in ranked if self._shortfall(trial) < IN_REACH or self.patience == float("inf")]
         yield from self._tune(close[:TUNED])
+
+    def _is_network(self, method: str) -> bool:
+        return bool(self.variants[method].model.learner == "network")
+
+    def _must_try_methods(self) -> bool:
+        """Only a method can use unlabelled data."""
+        return self.patience == float("inf") or any(one.data.unlabelled for one in self.variants.values())
+
+    def _pace_for(self, method: str) -> list[float]:
+        """A network goes on while it keeps up with the best one. A forest grows its folds together, and cannot."""
+        if self._must_try_methods() or not self._is_network(method):
+            return []
+        ranked, metric = self.ranked([t for t in self.trials if "status" in t and self._is_network(t["method"])])
+        best = rules.leader(ranked, metric)
+        return rules.pace(best, metric) if best else []
 
     def _defaults(self, names: list[str]) -> Plan:
         if (names := names[: int(min(len(names), max(0, self.budget - self.used())))]) and not self._out_of_time():

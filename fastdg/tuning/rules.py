@@ -110,6 +110,12 @@ def cutoffs(trials: Sequence[Trial], metric: str) -> list[float]:
     return [_cutoff([score(trial, metric) for trial in some], some, metric) for some in starts]
 
 
+def pace(trial: Trial, metric: str) -> list[float]:
+    """Its merit after each fold but the last."""
+    folds = trial["folds"]
+    return [merit(metric, score({"folds": folds[:done]}, metric)) for done in range(1, len(folds))]
+
+
 def halfway_cutoff(trials: Sequence[Trial], metric: str) -> float:
     """The same for a trial of one fold, halfway through its epochs."""
     complete = [trial for trial in trials if trial["status"] == COMPLETE]

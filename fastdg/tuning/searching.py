@@ -39,7 +39,8 @@ from fastdg.tuning.study import Study, Tell, metric_of, published, rule_for
 from fastdg.tuning.verdict import Verdict, summary_of, verdict_of
 from fastdg.tuning.work import SUPERSEDED, Outline, is_small, train
 
-USUAL_METHODS = ["erm", "matchdg", "coral", "groupdro", "mixup", "vrex", "dann"]
+# MatchDG takes as long as four of the others, so it is not among the two that speak for the rest.
+USUAL_METHODS = ["erm", "coral", "groupdro", "matchdg", "mixup", "vrex", "dann"]
 TRIALS, MINUTES = 24, 3.0  # where no budget is given, whichever ends first
 PATIENCE = 4  # tuned trials without a gain, for each `MINUTES`
 MOST_JOBS = 8  # where `jobs` is left to the machine
@@ -104,6 +105,8 @@ def search(
                 {name: one.over(old) for name, one in asked.items()},
                 experiment.over(old),
             )
+        if sorted(begun := engine.agreed.get("methods", ())) == sorted(asked):  # It goes on in its own order.
+            asked = {name: asked[name] for name in begun}
         engine.agree("methods", list(asked))
         engine.agree("learners", learners and sorted(learners))
         given = all_variants(experiment, asked, None)[0]

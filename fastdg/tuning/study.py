@@ -138,6 +138,7 @@ class Study:
                 self.files[trial["number"]] = self.answers / f"{keys[0]}.safetensors"
                 experiment = _for_folds(experiment, self.outline.resolved[method])
             own: dict[str, Any] = {
+                "cutoffs": self._pace_for(method) or limits["cutoffs"],
                 "by_loss": self.by_loss,
                 "most_rows": self.most_rows,
                 "answers": self.files.get(trial["number"]),
@@ -147,6 +148,10 @@ class Study:
             waiting.append(trial)
         for trial, answer in zip(waiting, (yield requests), strict=True):
             self._fill(trial, answer)
+
+    def _pace_for(self, method: str) -> list[float]:
+        """The cutoffs for a trial of it, where they are not the median trial's."""
+        return []
 
     def _keys(self, method: str, experiment: Experiment, number: int | None) -> tuple[str, str | None]:
         """A trial's key in the journal, and the one that an older release gave it."""

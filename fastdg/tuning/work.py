@@ -166,7 +166,7 @@ class Try:
                 started, so_far = time.monotonic(), {"folds": folds}
                 ranked, name = (rules.by_loss(so_far), rules.BY_LOSS) if self.by_loss else (so_far, metric)
                 if number < len(self.cutoffs) and merit(name, rules.score(ranked, name)) < self.cutoffs[number]:
-                    raise _StopError(STOPPED, f"well below the median trial after {number + 1} fold(s)")
+                    raise _StopError(STOPPED, f"behind the earlier trials after {number + 1} fold(s)")
         if rules.score({"folds": folds}, metric) is None:
             raise _StopError(REFUSED, f"no fold's data can support {metric}; select another")
         if self.answers:

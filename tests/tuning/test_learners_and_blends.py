@@ -107,6 +107,23 @@ def test_a_line_wins_where_nothing_is_better_and_the_search_ends_early(rng):
     assert len(summary["trials"]) < 20 and not summary["out_of_time"]
 
 
+def test_a_network_that_falls_behind_is_stopped_and_a_begun_search_keeps_its_order(rng):
+    x = rng.normal(size=(400, 3))
+    experiment = fastdg.Experiment(save(x, x[:, 0] * x[:, 1]), training={"epochs": 3, "lr": 0.01, "weight_decay": 0.0})
+    methods = {
+        "erm": experiment.updated(method="erm"),
+        "slow": experiment.updated(method="erm", training={"lr": 1e-6}),
+        "longer": experiment.updated(method="erm", training={"epochs": 12}),
+    }
+    found = fastdg.search(experiment, "found", methods=methods, learners=["network"])
+    folds = {trial["method"]: (trial["status"], len(trial["folds"])) for trial in found["trials"]}
+    assert (folds["slow"], folds["longer"]) == (("stopped early", 1), ("complete", 4))
+    again = fastdg.search(experiment, "found", methods=dict(reversed(methods.items())), learners=["network"])
+    assert again["trials"] == found["trials"]
+    counted = fastdg.search(experiment, "counted", methods=methods, learners=["network"], trials=3)
+    assert [trial["status"] for trial in counted["trials"] if trial["method"] == "slow"] == ["complete"]
+
+
 def test_a_family_that_only_knows_the_training_domains_loses(rng):
     """Each domain has an effect of its own, which x2 gives away. A random split would pick the trees that learn it."""
     x, domain = rng.normal(size=(1500, 3)), np.repeat(np.arange(20), 75)
