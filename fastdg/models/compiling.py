@@ -91,7 +91,7 @@ class Compiled:
             first_line = str(error).strip().partition("\n")[0]
             failure = f"torch.compile failed ({type(error).__name__}: {first_line})"
         outputs = self.module._call_impl(*inputs)  # If the fault is the model's own, this raises it.
-        self.refusal = failure
+        self._give_up(failure)
         warnings.warn(f"{failure}, so training goes on uncompiled", RuntimeWarning, stacklevel=2)
         return outputs
 
@@ -100,8 +100,14 @@ class Compiled:
             outputs = self.module._call_impl(*inputs)
         self.wanted = repays(tally, self.steps)
         if not self.wanted:
-            self.refusal = "the planned steps would not repay it"
+            self._give_up("the planned steps would not repay it")
         return outputs
+
+    def _give_up(self, reason: str) -> None:
+        """The module is at once as later epochs will find it, so a step that is captured now stays good."""
+        self.refusal = reason
+        if self.module._compiled_call_impl == self._call:
+            self.module._compiled_call_impl = None
 
     def _compiled(self, inputs: tuple[Any, ...]) -> Any:
         if self.fast is None:

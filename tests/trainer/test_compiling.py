@@ -109,4 +109,5 @@ def test_a_gpu_compiles_where_the_steps_repay_it(graphs, method, settings, steps
     with compiled.in_use(steps):
         for _ in range(2):
             model(torch.randn(8, 4))
+        assert (model.featurizer._compiled_call_impl is None) == (outcome != "yes")
     assert compiled.outcome.startswith(outcome) and len(graphs) == (outcome == "yes")
