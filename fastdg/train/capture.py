@@ -63,7 +63,7 @@ class CapturedSteps:
         self.captures = self.replays = self.eager = self.changes_in_a_row = 0
         self.obstacle = "too few steps had batches of one shape"
         self.is_new_epoch = True
-        self.shared: tuple[Tensor, Any] | None = None  # the graphs' buffer and stream
+        self.shared: tuple[Tensor, torch.cuda.Stream] | None = None  # the graphs' buffer and stream
 
     def begin_epoch(self) -> None:
         """Hooks and callbacks have run, and may have changed anything."""
@@ -93,6 +93,8 @@ class CapturedSteps:
             self.step.logged, self.replays = [graph.replay(batch, answers)], self.replays + 1
             return None
         del graph  # One that was dropped must be gone before the next is captured.
+        if not self.eager:  # What is reserved after the warm-up is then what the step needs.
+            torch.cuda.empty_cache()
         self.seen[form] += 1
         self.eager += 1
         if self.seen[form] > WARM_UP and self.captures < MOST_GRAPHS + self.replays // REPAID_AFTER:
@@ -168,8 +170,8 @@ class CapturedSteps:
         """Take the step eagerly, and again by `graph` or a new one. The run goes on from the eager step."""
         assert self.state is not None
         device = self.runtime.device
-        if 3 * torch.cuda.memory_reserved(device) > torch.cuda.mem_get_info(device)[1] and not self.graphs:
-            self._give_up("a graph needs memory of its own, and the eager step takes over a third of the GPU's")
+        if not self.captures and 2 * torch.cuda.memory_reserved(device) > torch.cuda.mem_get_info(device)[0]:
+            self._give_up("a graph needs memory of its own, and too little of the GPU's is free")
             return self.take_step(batch)
         live = [t for t in self.state.tensors if t.numel() and 0 not in t.stride() and not t.is_inference()]
         before, untouched = _Snapshot(live, device), copy_of(batch)  # A step may write to its batch.
@@ -197,9 +199,10 @@ class CapturedSteps:
         device, draws = self.runtime.device, global_draws()
         if self.shared is None or not self.graphs:  # cuBLAS keeps a stream's workspace in its first graph's pool.
             self.shared = torch.zeros(FED_BYTES, dtype=torch.uint8, device=device), torch.cuda.Stream(device)
+        (buffer, stream), pool = self.shared, self.graphs[0][1].graph.pool() if self.graphs else None
         gradients = [(parameter, parameter.grad) for parameter in self.step.parameters()]
         try:
-            graph = Graph(self._recorded, batch, *self.shared, self.graphs[0][1].graph.pool() if self.graphs else None)
+            graph = Graph(self._recorded, batch, buffer, stream, pool)
         except Exception as error:
             for parameter, gradient in gradients:
                 parameter.grad = gradient

@@ -36,6 +36,9 @@ OUTSIDE_STEPS: dict[type, set[str]] = {
     Method: {"__init__", "__post_init__", "__setattr__", "__eq__", "__hash__", "_fields", "setup", "draws"}
     | {"between_epochs", "after_training", "earlier_stages", "results", "report"},
 }
+# The compiler's wrappers compute what the module does, and these hooks run in no step.
+IDLE_IN_MODULES = {"_compiled_call_impl", "dynamo_ctx", "_state_dict_hooks", "_state_dict_pre_hooks"}
+IDLE_IN_MODULES |= {"_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"}
 VALUES = (type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.memory_format, Enum, PurePath)
 FIXED = (DomainDataset, Context, logging.Logger, re.Pattern, type(Ellipsis))
 MOST_VALUES, MOST_DIGESTED = 200_000, 1 << 16  # the second in bytes
@@ -111,6 +114,8 @@ def _package(name: str | None) -> str:
 
 
 def _parts(path: str, value: Any) -> Iterator[tuple[str, object]]:
+    if isinstance(value, Tensor | Context | DomainDataset):  # Numbers that a user keeps on these, such as a count.
+        yield from ((f"{path}.{name}", part) for name, part in vars(value).items() if isinstance(part, int | float))
     if isinstance(value, (*FIXED, torch.Generator, np.ndarray, np.ufunc)):
         return
     if isinstance(value, Tensor):
@@ -153,9 +158,7 @@ def _of_object(path: str, value: Any) -> Iterator[tuple[str, object]]:
     for name, part in getattr(value, "__dict__", {}).items():
         if name in ("_modules", "_parameters", "_buffers"):
             yield from ((f"{path}.{key}", one) for key, one in part.items())
-        elif name in ("_compiled_call_impl", "dynamo_ctx"):  # The compiler's wrappers compute what the module does.
-            yield f"{path}.{name}", part is None
-        elif not (isinstance(value, nn.Module) and "state_dict" in name):  # Those hooks run in no step.
+        elif not (isinstance(value, nn.Module) and name in IDLE_IN_MODULES):
             yield f"{path}.{name}", part
     if _package(kind.__module__) not in LIBRARIES:
         yield f"{path}'s class", kind

@@ -170,7 +170,8 @@ class RecordedBatch(Batch):
 
     @staticmethod
     def of(batch: Batch, tape: Tape) -> RecordedBatch:
-        values = {name: getattr(batch, name) for name in Batch.__dataclass_fields__} | {"shares": _Shares()}
+        values: dict[str, Any] = {name: getattr(batch, name) for name in Batch.__dataclass_fields__}
+        values["shares"] = _Shares()
         for name in ("step", "progress", "seed", "epoch_seed"):
             values[name] = Changing(tape, f"batch.{name}", operator.attrgetter(name))
         return RecordedBatch(**values, tape=tape, twin=lambda later: later)
@@ -222,4 +223,5 @@ class RecordedBatch(Batch):
 
         if self.data.collate is not None:
             raise Uncapturable("the parts of a collated batch are loaded on the host")
-        return (part(place, count) for place, count in enumerate(self._read(cut)))
+        for place, count in enumerate(self._read(cut)):
+            yield part(place, count)

@@ -34,7 +34,7 @@ def test_the_module_never_waits_for_the_gpu(backend, training, device):
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
-@pytest.mark.cannot_pretend("graphs")
+@pytest.mark.not_repeated
 def test_a_graph_replays_on_new_images_and_views(backend, device):
     semantics.test_graph_replays_on_new_inputs("augment", backend, WIDTHS[1], device)
 

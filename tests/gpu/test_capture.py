@@ -7,6 +7,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from standins import pretend_cuda
 from steps import around_steps
 from torch import nn
 from toys import EVERY_METHOD
@@ -70,14 +71,28 @@ def attention():
     [
         {"schedule": "cosine", "max_grad_norm": 0.1, "average_weights": True, "head_lr": 0.01},
         {"precision": "bfloat16"},
+        {"average_weights": "swad", "val": 0.2, "keep": "best"},
         {"layer": attention},
         {"layer": lambda: nn.Sequential(nn.Unflatten(1, (1, 4, 4)), nn.Conv2d(1, 1, 1), nn.Flatten())},
         {"layer": lambda: nn.Sequential(nn.ReLU(), nn.BatchNorm1d(16))},
     ],
-    ids=["schedule", "bfloat16", "transformer", "convolution", "batch norm"],
+    ids=["schedule", "bfloat16", "swad", "transformer", "convolution", "batch norm"],
 )
 def test_other_options_and_layers_are_captured(options):
     assert assert_as_eager(fastdg.MatchDG(matching="random"), **options)["classifier"]["captured"]
+
+
+def test_a_compiled_featurizer_is_captured(monkeypatch):
+    calls = []
+    if pretend_cuda.installed():  # It cannot run the compiler, so only the trainer's part is tried there.
+        monkeypatch.setattr(torch, "compile", lambda function: calls.append(function) or function)
+    assert assert_as_eager(fastdg.ERM(), compile=True)["classifier"]["captured"]
+    assert calls or not pretend_cuda.installed()
+
+
+def test_a_step_that_fills_the_gpu_is_not_captured(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: torch.cuda.mem_get_info(device)[1])
+    assert "memory" in train(fastdg.ERM())[1]["classifier"]["why_not"]
 
 
 def test_a_resumed_run_equals_the_eager_one(tmp_path):
@@ -123,6 +138,11 @@ def counts_globally(self, batch):
     return CALLS[0] > 6
 
 
+def counts_on_the_context(self, batch):
+    self.context.count = getattr(self.context, "count", 0) + 1
+    return self.context.count > 6
+
+
 def rebinds(self, batch):
     self.state["mean"] = 0.9 * self.state["mean"]
     return self.state["mean"]
@@ -164,6 +184,7 @@ def test_what_changes_between_epochs_is_captured_anew():
     [
         (counts, "changes self.count"),
         (counts_globally, "CALLS[0]"),
+        (counts_on_the_context, "self.context.count"),
         (rebinds, "changes self.state['mean']"),
         (lambda self, batch: random.random(), "Python's generator"),
         (lambda self, batch: np.random.rand(), "NumPy's generator"),

@@ -95,7 +95,7 @@ def test_half_precision(name, backend, width, dtype, autocast, device):
 
 
 @every_loss
-@pytest.mark.cannot_pretend("graphs")
+@pytest.mark.not_repeated
 def test_graph_replays_on_new_inputs(name, backend, width, device):
     case = CASES[name]
     arguments = case.arguments(width, device)
