@@ -124,7 +124,12 @@ def captured_steps(method: fastdg.Method, stage: int, size: int, device: str, ti
     data = fastdg.DomainDataset(torch.randn(len(index), 512, device=device), index % CLASSES, index % 4)
     model = fastdg.Classifier(nn.Sequential(nn.Linear(512, 256), nn.ReLU()), nn.Linear(256, CLASSES)).to(device)
     settings = Settings(lr=1e-30, batch_size=size)
-    captured, eager = (_loop(method, stage, copy.deepcopy(model), data, device, settings) for _ in range(2))
+
+    def new_loop() -> Loop:
+        torch.manual_seed(0)  # MatchDG's first table is random.
+        return _loop(method, stage, copy.deepcopy(model), data, device, settings)
+
+    captured, eager = new_loop(), new_loop()
     eager.take_step.refusal = "it is the baseline"
 
     def epoch(loop: Loop) -> Tensor:
