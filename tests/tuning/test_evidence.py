@@ -44,3 +44,4 @@ def test_a_regressions_interval_is_as_wide_as_theory_says():
 @pytest.mark.parametrize("values", [[0.0], [0.0, 0.0], [3.0, 3.0 + 1e-13], [1e-30, 1e30], [-5.0, 1e-9], [1e-12, 3e-12]])
 def test_a_curve_of_any_finite_values_is_drawn(values):
     assert charts.curve(dict(enumerate(values, 1)), 1).count("<circle") == len(values)
+    assert charts.scatter([[0, 5], [2, 5]], [0, 1]).count('cx="430.0" cy="225.0" r="2.5" fill="#ff7f0e"') == 1

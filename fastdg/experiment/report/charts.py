@@ -7,6 +7,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 import leather
+import numpy as np
 from markupsafe import Markup
 
 from fastdg._shared._text import printable
@@ -46,12 +47,15 @@ def curve(points: Mapping[int, float], marked: int | None = None) -> Markup:
 
 
 def scatter(points: Sequence[Sequence[float]], ids: Sequence[int]) -> Markup:
-    """Its axes have no units."""
-    chart = _chart(*zip(*points, strict=True))
-    chart.add_x_axis([0], lambda *_: "")
-    chart.add_y_axis([0], lambda *_: "")
-    chart.add_series(leather.Series(points), _Dots(lambda dot: colour(ids[dot.i]), 2.5))
-    return _svg(chart, 450, 450)
+    """It has no axes. With leather, its dots would be a fifth of a small run's time."""
+    centred = np.array(points) - (np.max(points, 0) + np.min(points, 0)) / 2
+    places = 225 + centred / np.ptp(points, 0).clip(min=1e-12) * [410, -410]
+    dots = "".join(
+        f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.5" fill="{colour(own)}"></circle>'
+        for (x, y), own in zip(places.tolist(), ids, strict=True)
+    )
+    ground = '<rect width="450" height="450" fill="#f9f9f9"></rect>'
+    return Markup(f'<svg viewBox="0 0 450 450" width="450">{ground}{dots}</svg>')
 
 
 def reliability(bins: Sequence[Mapping[str, float]], said: str, found: str) -> Markup:
