@@ -37,6 +37,8 @@ LATER_SETTINGS = {
     "training": ("val_share", "steps"),
 }
 AFTER_50FE503 = ("candidates",)  # Each is None by default.
+# By an encoder's kind: the fields that it has gained since, with the values that keep a stored model's answers.
+ENCODERS_OF_50FE503: dict[str, Values] = {}
 HDUVA = "topic_backbone domain_backbone gamma_y zy_dim zd_dim zx_dim topic_dim beta_y beta_d beta_x beta_t"
 TRAINING = "epochs batch_size lr head_lr max_grad_norm seed select freeze_batch_norm average_weights precision"
 TRAINING += " memory_gib checkpoint_minutes tag"
@@ -45,6 +47,23 @@ NOT_THE_METHODS += " lora with_unlabelled"
 
 
 def model(described: Values, tensors: dict[str, Tensor]) -> tuple[Values, dict[str, Tensor]]:
+    described, tensors = _model_of_version_1(described, tensors)
+    if described["format_version"] < 3 and described["preprocessing"] is not None:
+        described["preprocessing"] = _encoder_of_50fe503(described["preprocessing"])
+    return described, tensors
+
+
+def _encoder_of_50fe503(state: Values) -> Values:
+    """With the settings that make today's encoder, and those within it, do as they did up to version 2."""
+    state = ENCODERS_OF_50FE503.get(state["kind"], {}) | state
+    if "inputs" in state:
+        state["inputs"] = _encoder_of_50fe503(state["inputs"])
+    if "columns" in state and state["kind"] == "table":
+        state["columns"] = [*map(_encoder_of_50fe503, state["columns"])]
+    return state
+
+
+def _model_of_version_1(described: Values, tensors: dict[str, Tensor]) -> tuple[Values, dict[str, Tensor]]:
     """Version 1 had the reader's steps in place of an encoder, and a frozen backbone as a part of the model."""
     steps, adapter = described["preprocessing"], described.pop("adapter", None)
     if described["format_version"] > 1 or steps is None:

@@ -24,7 +24,7 @@ from fastdg.models.classifier import Classifier
 from fastdg.models.small import BUILT_IN
 from fastdg.outputs import require_version
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ENCODERS_OWN = "encoder."  # starts the names of its tensors
 TYPES: dict[str, Any] = {"classes": list, "input_shape": list, "backbone": str | None, "preprocessing": dict | None}
 MOST_INPUTS = 1 << 24
