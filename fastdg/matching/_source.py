@@ -10,6 +10,7 @@ from torch import Tensor
 from fastdg._shared import _checks, _ranks
 from fastdg._shared._numeric import strip_rows
 from fastdg._shared._tensors import readable
+from fastdg.matching._arrays import Array, as_tensor
 from fastdg.matching._bundles import bundled, seed_from
 from fastdg.matching._searches import Points
 
@@ -17,9 +18,9 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-def ids_for(rows: Tensor, name: str, ids: Tensor) -> Tensor:
+def ids_for(rows: Tensor, name: str, ids: Array) -> Tensor:
     """One int64 for each of `rows`, on their device. A matching waits for the device anyway, so a copy costs little."""
-    ids = readable(name, _checks.tensor(name, ids, _checks.INTEGERS, "an integer"))
+    ids = readable(name, _checks.tensor(name, as_tensor(name, ids), _checks.INTEGERS, "an integer"))
     return _checks.ids(name, ids.to(rows.device), rows)
 
 
@@ -28,13 +29,13 @@ class Source:
 
     def __init__(
         self,
-        features: Tensor,
-        labels: Tensor,
-        domains: Tensor,
+        features: Array,
+        labels: Array,
+        domains: Array,
         group: "ProcessGroup | None",
         device: torch.device | str | None,
     ) -> None:
-        features = readable("features", _checks.floats("features", features, "ND"))
+        features = readable("features", _checks.floats("features", as_tensor("features", features), "ND"))
         labels = ids_for(features, "labels", labels)
         domains = ids_for(features, "domains", domains)
         _ranks.sizes_of(group, features)

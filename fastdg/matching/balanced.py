@@ -12,6 +12,7 @@ from torch import Tensor
 from fastdg._shared import _backends, _checks
 from fastdg._shared._numeric import sent, strip_rows, unit_rows, widened
 from fastdg._shared._tensors import outside_transforms
+from fastdg.matching._arrays import Array
 from fastdg.matching._assign import SMALL, assign_each, is_small
 from fastdg.matching._blocks import block_rows
 from fastdg.matching._groups import Groups, expand
@@ -31,9 +32,9 @@ Take = Callable[[Tensor | slice], Tensor]  # The rows at these places of a batch
 
 @outside_transforms
 def match_balanced(
-    features: Tensor,
-    labels: Tensor,
-    domains: Tensor,
+    features: Array,
+    labels: Array,
+    domains: Array,
     *,
     group: "ProcessGroup | None" = None,
     backend: str = "auto",
@@ -58,7 +59,7 @@ def match_balanced(
     source.narrow(width, generator)
     most = sys.maxsize
     if memory_gib is not None:
-        most = block_rows(_checks.positive("memory_gib", memory_gib), features.shape[1])
+        most = block_rows(_checks.positive("memory_gib", memory_gib), source.features.shape[1])
     backend = _backends.choose("match_balanced", backend, source.device)
     groups = Groups.of(*torch.stack([source.labels, source.domains]).cpu())  # On a GPU, each size would be a wait.
     table = sent(groups.table, source.device)

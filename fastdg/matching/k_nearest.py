@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import reduce
 from itertools import starmap
 from numbers import Integral
-from typing import Any, TypeAlias, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -13,10 +13,9 @@ from torch import Tensor
 from fastdg._shared import _backends, _checks
 from fastdg._shared._numeric import strip_rows
 from fastdg._shared._tensors import outside_transforms, readable
+from fastdg.matching._arrays import Array, as_tensor
 from fastdg.matching._search import declined, search
 from fastdg.matching._searches import Found, Points, Searches, merged, without_own
-
-Matrix: TypeAlias = "Tensor | np.ndarray[Any, Any]"
 
 METRICS = ("cosine", "euclidean", "sqeuclidean")
 BLOCK_VALUES = {"cpu": 1 << 25, "cuda": 1 << 27}  # in a block of queries or of keys, counting room for the results
@@ -26,7 +25,7 @@ LONGEST = 1e150  # The square of a distance between longer rows could overflow f
 
 @outside_transforms
 def neighbours(
-    queries: Matrix, keys: Matrix, k: int, *, metric: str = "cosine", exclude_self: bool = False, backend: str = "auto"
+    queries: Array, keys: Array, k: int, *, metric: str = "cosine", exclude_self: bool = False, backend: str = "auto"
 ) -> tuple[Tensor, Tensor]:
     """The `k` nearest of `keys` `[M, D]` to each of `queries` `[N, D]`: distances and indices `[N, k]`, nearest first.
 
@@ -78,7 +77,7 @@ def neighbours(
     return distances, indices
 
 
-def _matrix(name: str, x: Matrix) -> Matrix:
+def _matrix(name: str, x: Array) -> Array:
     if isinstance(x, Tensor):
         return readable(name, _checks.floats(name, x, "ND"))
     if not isinstance(x, np.ndarray):
@@ -90,7 +89,7 @@ def _matrix(name: str, x: Matrix) -> Matrix:
     return x
 
 
-def _check_sizes(queries: Matrix, keys: Matrix, k: object, exclude_self: bool) -> None:
+def _check_sizes(queries: Array, keys: Array, k: object, exclude_self: bool) -> None:
     if isinstance(k, bool) or not isinstance(k, Integral):
         raise TypeError(f"k must be an int, got {type(k).__name__}")
     if queries.shape[1] != keys.shape[1]:
@@ -102,11 +101,9 @@ def _check_sizes(queries: Matrix, keys: Matrix, k: object, exclude_self: bool) -
         raise ValueError(f"k must be from 1 to the number of {'other ' * bool(exclude_self)}keys, {most}, got {k}")
 
 
-def _block(name: str, x: Matrix, start: int, count: int, cosine: bool, device: torch.device) -> Points:
+def _block(name: str, x: Array, start: int, count: int, cosine: bool, device: torch.device) -> Points:
     some = x[start : start + count]
-    if not isinstance(some, Tensor):  # PyTorch takes no read-only memory, negative stride or foreign byte order.
-        some = torch.from_numpy(np.require(np.asarray(some), f"f{some.itemsize}", ["C", "A", "W"]))
-    values = some.to(device)
+    values = as_tensor(name, some if isinstance(some, Tensor) else np.asarray(some)).to(device)
     lengths = values.new_empty(len(values), dtype=torch.float64)
     step = strip_rows(values.shape[1], device)
     for strip, out in zip(values.split(step), lengths.split(step), strict=True):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fastdg._shared import _backends, _checks
 from fastdg._shared._tensors import outside_transforms
+from fastdg.matching._arrays import Array
 from fastdg.matching._blocks import Fill, fill_in_blocks
 from fastdg.matching._groups import Groups
 from fastdg.matching._search import declined, search
@@ -30,9 +31,9 @@ MEMORY_GIB = 1.0
 
 @outside_transforms
 def match_nearest(
-    features: Tensor,
-    labels: Tensor,
-    domains: Tensor,
+    features: Array,
+    labels: Array,
+    domains: Array,
     *,
     candidates: int | None = None,
     approximate: bool = False,
@@ -71,7 +72,7 @@ def match_nearest(
     source.narrow(width, generator)
     groups = Groups.of(source.labels, source.domains, within_base=k > 1)
     table = groups.table[..., None] if k == 1 else groups.table.new_full((*groups.table.shape, k), -1)
-    in_blocks = group is not None or memory_gib is not None or source.device != features.device
+    in_blocks = group is not None or memory_gib is not None or source.device != source.features.device
     unfit = declined(k, source.device)
     if approximate:
         check_approximate(backend, source.device, unfit.get("faiss"))

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fastdg._shared import _checks
 from fastdg._shared._tensors import outside_transforms, readable
+from fastdg.matching._arrays import Array, as_tensor
 from fastdg.matching._bundles import bundled, seed_from
 from fastdg.matching._groups import Groups, expand
 from fastdg.matching._source import ids_for
@@ -12,7 +13,7 @@ from fastdg.matching._source import ids_for
 
 @outside_transforms
 def match_random(
-    labels: Tensor, domains: Tensor, *, generator: torch.Generator | None = None, width: int | None = None
+    labels: Array, domains: Array, *, generator: torch.Generator | None = None, width: int | None = None
 ) -> Tensor:
     """For each sample of a class's base domain, a random sample of that class from each other domain.
 
@@ -23,7 +24,7 @@ def match_random(
             [ 1,  2],
             [-1,  3]])
     """
-    labels = readable("labels", _checks.ids("labels", labels))
+    labels = readable("labels", _checks.ids("labels", as_tensor("labels", labels)))
     domains = ids_for(labels, "domains", domains)
     groups = Groups.of(*bundled(labels, domains, width, None if width is None else seed_from(generator)))
     _, heights, starts, counts, first_rows, columns = groups.segments.unbind(1)
@@ -44,7 +45,7 @@ def match_random(
 
 @outside_transforms
 def match_objects(
-    objects: Tensor, domains: Tensor, *, width: int | None = None, generator: torch.Generator | None = None
+    objects: Array, domains: Array, *, width: int | None = None, generator: torch.Generator | None = None
 ) -> Tensor:
     """One row for each object id, ascending, holding its first sample in each domain. A negative id means unknown.
 
@@ -54,7 +55,7 @@ def match_objects(
     tensor([[ 1, -1],
             [ 0,  2]])
     """
-    objects = readable("objects", _checks.ids("objects", objects))
+    objects = readable("objects", _checks.ids("objects", as_tensor("objects", objects)))
     domains, known = ids_for(objects, "domains", domains), (objects >= 0).nonzero()[:, 0]
     objects, domains = bundled(objects, domains, width, None if width is None else seed_from(generator))
     names, column = domains.unique(return_inverse=True)
