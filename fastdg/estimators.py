@@ -17,7 +17,7 @@ from typing_extensions import Self
 
 from fastdg._shared._errors import InputError
 from fastdg.experiment import Experiment
-from fastdg.outputs import BEST, MODEL, OutputFolder
+from fastdg.outputs import BEST, MODEL, RECORD, ROLES, OutputFolder, json_line
 from fastdg.predicting import Predictor
 from fastdg.reading.cells import as_text
 from fastdg.reading.names import ONE_DOMAIN
@@ -64,6 +64,9 @@ class _Searching(BaseEstimator):
                 raise InputError(self.search_["best"]["error"])
             self._files = {file.name: file.read_bytes() for file in Path(folder, BEST).iterdir() if file.is_file()}
             self.predictor_ = Predictor.load(folder)
+        del self._files[RECORD]
+        beside = {header: source[header].map(as_text).tolist() for header in headers.values()}
+        self._files[ROLES] = json_line({"features": list(frame.columns), "beside": beside}).encode()
         return self
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -71,7 +74,7 @@ class _Searching(BaseEstimator):
         check_is_fitted(self)
         if taken := [name for name in self._files if (Path(folder).expanduser() / name).exists()]:
             raise FileExistsError(f"saving would write over {taken[0]} in {folder}; choose another folder")
-        with closing(OutputFolder(Path(folder).expanduser(), "run")) as output:
+        with closing(OutputFolder(Path(folder).expanduser(), "run")) as output, output.together():
             for name, contents in self._files.items():
                 output.write(name, contents)
 

@@ -15,6 +15,7 @@ from fastdg._shared._errors import InputError
 from fastdg._shared._random import generator_for
 from fastdg._shared._text import as_csv
 from fastdg.adapting.estimate import estimate_of, held_out_errors, on_own_labels
+from fastdg.adapting.finding import as_the_estimator_had
 from fastdg.adapting.new_data import NewData, read_new
 from fastdg.adapting.rehearsal import cases_for, rehearsed_steps
 from fastdg.adapting.shift import shift_of
@@ -66,7 +67,7 @@ def adapt(
     Args:
         inputs: as `Predictor.predict` takes them. Any labels that they have are used.
         labels: one for each input, with None or NaN where it is unknown, if the inputs do not hold them.
-        data: the run's training data, if it has moved or was a DataFrame.
+        data: the run's training data, if it has moved or was a DataFrame. For an estimator's run, its `X`.
         trust_code: the run names a Python file, which must be executed.
         tell: gets each note. Nothing is printed.
         reading: how to read the inputs, as `Predictor.predict` takes it.
@@ -75,6 +76,7 @@ def adapt(
     predictor = Predictor.load(origin, trust_code)
     origin = origin if (origin / MODEL).is_file() else origin / BEST
     _check(predictor, origin, folder)
+    data, inputs = as_the_estimator_had(origin, data, inputs)
     given = {name: reading[name] for name in ("cache", "cache_dir") if reading.get(name) not in (None, True)}
     experiment, task = training_of(origin, data, inputs, trust_code, **given)
     reading |= {"cache": experiment.data.cache, "cache_dir": experiment.data.cache_dir}
@@ -125,8 +127,8 @@ def adapt(
     model.register_buffer("held_out_errors", errors)
     to_label = [[new.name_of(sample)] for sample in chosen[worth_labelling(rows)].tolist()]
 
-    with closing(OutputFolder(folder, JOB)) as output:
-        written = output.write_json(ADAPTED, summary)
+    with closing(OutputFolder(folder, JOB)) as output, output.together():
+        written = output.write_json(ADAPTED, summary | {"to_label": output.unspoilt_name(TO_LABEL)})
         for name in (name for name in PYTHON_COPIES if (origin / name).is_file()):
             output.write(name, (origin / name).read_bytes())
         output.write(MODEL, model_bytes(model, blueprint, predictor.encoder))
@@ -135,7 +137,7 @@ def adapt(
         output.write_json(
             RESULTS, {key: results[key] for key in ("config", "classes")} | {"estimate": summary["estimate"]}
         )
-        output.write(TO_LABEL, as_csv([["name"], *to_label]))
+        output.write(written["to_label"], as_csv([["name"], *to_label]))
         about = {name: step.about for name, step in STEPS.items()}
         output.write(REPORT, render("adapt.html", title=f"{run}, adapted", about=about, **written))
     return written

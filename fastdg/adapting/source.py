@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fastdg import identity
 from fastdg._shared._errors import InputError
 from fastdg._shared._random import generator_for, seeded
+from fastdg.adapting.finding import found_from_here
 from fastdg.data.dataset import DomainDataset, unlabelled
 from fastdg.data.runtime import Runtime
 from fastdg.encoding.kinds import Encoded
@@ -33,7 +34,7 @@ MOST_ROWS, MOST_AXES, BLOCK = 6000, 512, 4096
 
 def training_of(run: Path, data: Any, inputs: Any, trust_code: bool, **reading: Any) -> tuple[Experiment, Encoded]:
     """`data` is where the training data now is, if it has moved. `inputs` are the new domain's."""
-    config, results = stored_config(run), read_json(run / RESULTS)
+    config, results = found_from_here(stored_config(run), run), read_json(run / RESULTS)
     if not results or "source" not in config.get("data", {}):
         raise InputError(f"{run} does not say what it was trained on; adapt takes a finished run of train or search")
     if (files := python_files(config)) and not trust_code:

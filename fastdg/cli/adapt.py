@@ -9,7 +9,7 @@ from fastdg.adapting import adapt
 from fastdg.cli.console import note, say
 from fastdg.cli.predict import add_reading, add_run
 from fastdg.experiment.figures import figure, signed, title_of
-from fastdg.outputs import REPORT, TO_LABEL
+from fastdg.outputs import REPORT
 
 
 def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
@@ -23,7 +23,8 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     summary = adapt(**flags, tell=lambda text: note([text], "warning"))
     say(_steps(summary))
     say("\n".join(map(printable, _findings(summary))))
-    say(printable(f"wrote {flags['out']}, with {REPORT} and {TO_LABEL}; its model holds no row of the new data"))
+    files = f"{REPORT} and {summary['to_label']}"
+    say(printable(f"wrote {flags['out']}, with {files}; its model holds no row of the new data"))
     return 0
 
 

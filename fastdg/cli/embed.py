@@ -1,6 +1,7 @@
 """`fastdg embed`."""
 
 import argparse
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from fastdg.experiment.recipes import before_encoding
 from fastdg.experiment.schema import SCHEMAS
 from fastdg.experiment.section import options_of
 from fastdg.experiment.setup import Setup
-from fastdg.outputs import replacing, with_parents
+from fastdg.outputs import is_sealed, replacing, require_replaceable, seal_of, with_parents
 from fastdg.reading.arrays import holds_arrays
 from fastdg.reading.folders import files_under
 from fastdg.reading.later import read_images_or_arrays
@@ -49,6 +50,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
         raise InputError(f"--out must name an .npz file, got {out}")
     if out.resolve() == Path(own["source"]).expanduser().resolve():
         raise InputError("--out would replace the data itself")
+    require_replaceable(out, "features as fastdg embed wrote them", is_sealed)
     base: Any = {"data": {"source": own["source"]}, "model": {"freeze_backbone": True}}
     experiment = flags.experiment(base, given)
     runtime = runtime_for(experiment.training)
@@ -119,3 +121,5 @@ def _as_arrays(task: Task) -> dict[str, np.ndarray]:
 def _write(path: Path, arrays: dict[str, Any]) -> None:
     with replacing(path) as file:
         np.savez(file, **arrays)
+        with zipfile.ZipFile(file, "a") as archive:
+            archive.comment = seal_of(archive)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fastdg._shared._text import as_csv, printable
 from fastdg.cli.console import note, say
-from fastdg.outputs import replacing
+from fastdg.outputs import is_table_of, replacing, require_replaceable, with_parents
 from fastdg.predicting.predictor import InputWarning, Predictor
 from fastdg.reading.cells import as_text
 
@@ -64,9 +64,9 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     if out is None:
         sys.stdout.write(header + as_csv(rows))
         return 0
-    _require_replaceable(out, path, answers.columns[1])
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(out) as file:
+    columns = list(map(str, answers.columns))
+    require_replaceable(out, "answers with these columns", lambda f: not f.samefile(path) and is_table_of(columns, f))
+    with with_parents(out), replacing(out) as file:
         file.write((header + as_csv(rows)).encode())
     say(f"wrote {printable(out)}: {len(rows)} row(s)", sys.stderr)
     return 0
@@ -78,12 +78,3 @@ def warnings_printed() -> Iterator[None]:
         warnings.simplefilter("always", InputWarning)
         yield
     note((str(one.message) for one in caught), "warning")
-
-
-def _require_replaceable(out: Path, inputs: Path, first_answer: str) -> None:
-    """Only earlier answers of the same kind are written over."""
-    if out.exists():
-        opening = as_csv([["name", first_answer]]).rstrip("\n").encode()
-        with out.open("rb") as file:
-            if out.samefile(inputs) or file.read(len(opening)) not in (opening, b""):
-                raise FileExistsError(f"{out} holds something else than such answers; choose another --out")

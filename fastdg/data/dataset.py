@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import StackDataset
+from torch.utils.data import IterableDataset, StackDataset
 
 from fastdg._shared._errors import InputError
 from fastdg.data.labels import Name, encode_labels, encode_names
@@ -180,6 +180,8 @@ def with_classes(data: DomainDataset, classes: list[Name]) -> DomainDataset:
 
 def _by_position(x: Any) -> Any:
     """pandas looks an integer up in its index, which would pair a shuffled table's inputs with the wrong labels."""
+    if isinstance(x, IterableDataset) and type(x).__getitem__ is IterableDataset.__getitem__:
+        raise TypeError("x must be a map-style Dataset: samples are drawn by position, and an IterableDataset has none")
     if hasattr(x, "iloc"):
         return x.to_numpy()
     return LazyRows(x) if is_sparse(x) else x

@@ -60,7 +60,7 @@ def read_config(path: str | os.PathLike[str], begun: bool = False) -> Config:
 
 def stored_config(folder: Path) -> Config:
     """Of the run in a folder. It is empty where there is none."""
-    require_free(folder, "run")
+    require_free(folder, "run", to_write=False)
     if (folder / CONFIG).is_file() and (folder / METRICS).exists():
         return read_config(folder / CONFIG, begun=True)
     results, saved = read_json(folder / RESULTS) or {}, read_checkpoint(folder) or {}

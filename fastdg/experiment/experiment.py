@@ -12,6 +12,7 @@ from fastdg.encoding.kinds import encoded
 from fastdg.experiment.config import as_yaml, read_config, stored_config
 from fastdg.experiment.job import prepare
 from fastdg.experiment.setup import Setup
+from fastdg.outputs import replacing
 from fastdg.reading.roles import ROLES
 from fastdg.reading.sources import read
 from fastdg.reading.task import Request, Task
@@ -39,7 +40,8 @@ class Experiment(Setup):
         return Experiment(**read_config(path))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(as_yaml(self.to_dict()), encoding="utf-8")
+        with replacing(Path(path)) as file:
+            file.write(as_yaml(self.to_dict()).encode())
 
     def run(
         self, out: str | os.PathLike[str], *, resume: bool = False, callbacks: Iterable[Callback] = ()

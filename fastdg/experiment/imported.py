@@ -1,10 +1,13 @@
 """The user's own modules that a method's or a backbone's file imports, which are as much a part of a run as it is."""
 
 import ast
+import csv
 import site
 import sysconfig
 from collections.abc import Iterator
+from functools import cache
 from importlib.machinery import PathFinder
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +49,29 @@ def _files_of(name: str) -> Iterator[tuple[str, Path]]:
     for depth, part in enumerate(parts, 1):
         if (spec := PathFinder.find_spec(part, folders)) is None:
             return
-        if spec.origin and any(Path(spec.origin).is_relative_to(folder) for folder in INSTALLED):
+        if spec.origin and _is_installed(Path(spec.origin), depth):
             return
         if spec.origin and spec.origin.endswith(".py"):
             yield ".".join(parts[:depth]), Path(spec.origin)
         folders = list(getattr(spec.submodule_search_locations, "_path", spec.submodule_search_locations) or ())
+
+
+def _is_installed(file: Path, depth: int) -> bool:
+    if any(file.is_relative_to(folder) for folder in INSTALLED):
+        return True
+    root = file.parents[depth - (not file.name.startswith("__init__."))]  # its entry of sys.path
+    within, owned = file.relative_to(root), _owned_in(root)
+    return within.as_posix() in owned or within.parts[0].removesuffix(".py") in owned
+
+
+@cache
+def _owned_in(root: Path) -> set[str]:
+    """The files that installers put there, or the top-level names where they listed none."""
+    owned = set[str]()
+    is_project = any((root / name).exists() for name in ("setup.py", "pyproject.toml"))
+    for one in distributions(path=[str(root)]):
+        if record := one.read_text("RECORD"):
+            owned |= {row[0] for row in csv.reader(record.splitlines()) if row}
+        elif one.read_text("installed-files.txt") or not (is_project or one.read_text("SOURCES.txt")):
+            owned |= {*(one.read_text("top_level.txt") or "").split()}  # A project being worked on has these too.
+    return owned

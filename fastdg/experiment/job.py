@@ -85,9 +85,10 @@ class Job:
         scores = results["splits"][split]
         if split == "train" and (held_out := self.run.held_out) is not None:
             split, seen, scores = "held_out", held_out, held_out.scores()
-        evidence = folder.write_json(EVIDENCE, evidence_of(seen, split, scores, self.task))
-        page = run_page(self.run, results, evidence, seen, state_of(self.task.encoder), self.task.columns)
-        folder.write(REPORT, page)
+        with folder.together():
+            evidence = folder.write_json(EVIDENCE, evidence_of(seen, split, scores, self.task))
+            page = run_page(self.run, results, evidence, seen, state_of(self.task.encoder), self.task.columns)
+            folder.write(REPORT, page)
 
     def finished_in(self, folder: Path) -> dict[str, Any] | None:
         """The results of this same run, if it has nothing left to do there. Another run raises an OtherRunError."""

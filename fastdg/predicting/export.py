@@ -20,7 +20,7 @@ from fastdg.encoding.table import TableEncoder
 from fastdg.models import Classifier
 from fastdg.models.blueprint import Blueprint
 from fastdg.models.trees import Trees
-from fastdg.outputs import replacing, with_parents
+from fastdg.outputs import is_export, replacing, require_replaceable, with_parents
 from fastdg.predicting.columns import FromColumns, encoded, inputs_of, made_up_rows, real_rows
 from fastdg.predicting.formats import FORMATS, Axes, Inputs, Texts
 from fastdg.predicting.pixels import FromDecoded
@@ -94,6 +94,7 @@ def export(
         contents = file_format.write(_trace(graph), graph.axes, metadata)
         run = file_format.open(contents)
     difference = max(_difference(run, *check, model) for check in graph.checks)
+    require_replaceable(out, "an earlier export", is_export)
     with with_parents(out), replacing(out) as file:
         file.write(contents)
     return Checked([len(expected) for *_, expected in graph.checks], difference, graph.real_rows)

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import closing
@@ -67,6 +68,7 @@ def fit(
         resume: continue the run in `out`, or start it if there is none.
         callbacks: functions that get each record as it is made, on the first rank.
     """
+    _refuse_sharded(model)
     _check_model_and_data(model, data)
     if resume and out is None:
         raise InputError("resume needs out, the folder of the run")
@@ -88,6 +90,13 @@ def fit(
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     runtime.ranks.finished()
     return run.history
+
+
+def _refuse_sharded(model: object) -> None:
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # Slow to import, and loaded by whoever uses it.
+    kinds = (fsdp.FullyShardedDataParallel, fsdp.FSDPModule) if fsdp else ()
+    if isinstance(model, torch.nn.Module) and any(isinstance(part, kinds) for part in model.modules()):
+        raise InputError("fit keeps a whole model on each rank, so it takes none under FSDP; pass it unwrapped")
 
 
 def _inputs_alone(inputs: Any, like: DomainDataset) -> DomainDataset:

@@ -1,6 +1,7 @@
 """A run's folder, and the format of its `checkpoint.pt`. Only the first rank has one."""
 
 import pickle
+import shutil
 import zipfile
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -51,9 +52,9 @@ class RunFolder(OutputFolder):
 
     def write_checkpoint(self, contents: dict[str, Any]) -> None:
         """The one before is kept, in case this one is damaged later. A run that goes on loses its old results."""
-        with replacing(self.path / CHECKPOINT, lambda: self._keep(CHECKPOINT, PREVIOUS)) as file:
+        with replacing(self.path / CHECKPOINT, self._keep_checkpoint) as file:
             write(contents, file)
-        (self.path / RESULTS).unlink(missing_ok=True)
+        self.remove(RESULTS)
 
     def write_config(self, text: str) -> None:
         """A file of that name that was here before the run is the user's, and is kept."""
@@ -69,6 +70,12 @@ class RunFolder(OutputFolder):
         self.write_json(RESULTS, results)
         if (self.path / CHECKPOINT).exists():
             (self.path / PREVIOUS).unlink(missing_ok=True)
+
+    def _keep_checkpoint(self) -> None:
+        if (latest := self.path / CHECKPOINT).is_symlink() and latest.exists():  # The link stays where it is.
+            shutil.move(latest.resolve(), self.path / PREVIOUS)
+        elif not latest.is_symlink():
+            self._keep(CHECKPOINT, PREVIOUS)
 
     def _keep(self, name: str, new_name: str) -> None:
         if (self.path / name).exists():

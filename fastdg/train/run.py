@@ -187,7 +187,7 @@ class Run:
         self.compiled = saved.get("compiled", {})
         self.write(lambda directory: directory.write_history(self.history))
         if saved["identity"]["epochs"] < self.settings.epochs:  # It is no longer finished.
-            self.write(lambda directory: (directory.path / RESULTS).unlink(missing_ok=True))
+            self.write(lambda directory: directory.remove(RESULTS))
 
     def _use_precision(self, name: str) -> None:
         self.runtime = self.method.context.runtime = replace(self.runtime, precision=PRECISIONS[name])

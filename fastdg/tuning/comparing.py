@@ -109,7 +109,8 @@ def compare(
         for name in sources:
             tell("note", f"comparing on {name}")
             summaries[name] = on(name)
-        return data_sets.write(output, data_sets.joined(summaries, folders))
+        with output.together():
+            return data_sets.write(output, data_sets.joined(summaries, folders))
 
 
 def _compare_one(
@@ -163,8 +164,9 @@ def _compare_one(
         engine.carry_out(grid.plans())
         about = {"kind": "compare", "data": model.data.source, "methods": list(asked), "reference": reference}
         about["names"] = _own_names(asked)
-        summary = engine.report(COMPARED, about | _summary(grid, objective, metrics, reference))
-        write_tables(output, summary)
+        with output.together():
+            summary = engine.report(COMPARED, about | _summary(grid, objective, metrics, reference))
+            write_tables(output, summary)
     return summary
 
 

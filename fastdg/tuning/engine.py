@@ -157,8 +157,9 @@ class Engine:
     def report(self, name: str, summary: dict[str, Any]) -> dict[str, Any]:
         """Write the summary and its page. Returns what a reader of the summary will get."""
         assert self.folder is not None
-        written = self.folder.write_json(name, summary)
-        self.folder.write(REPORT, page_of(self.path, written))
+        with self.folder.together():
+            written = self.folder.write_json(name, summary)
+            self.folder.write(REPORT, page_of(self.path, written))
         return written
 
     def close(self) -> None:

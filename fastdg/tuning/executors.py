@@ -118,6 +118,7 @@ class Slurm(Executor):
         self.jobs, self.threads, self.lock = jobs, ThreadPoolExecutor(jobs), threading.Lock()
         self.running: set[Any] = set()
         self.died = submitit.core.utils.UncompletedJobError
+        self.refused = submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError
         given = {key: value for key, value in settings.items() if key != "cluster"}
         named = {k if k in SUBMITIT_OWN or k.startswith("slurm_") else f"slurm_{k}": v for k, v in given.items()}
         try:
@@ -131,7 +132,10 @@ class Slurm(Executor):
 
     def _run(self, work: Work[T]) -> T:
         with self.lock:
-            self.running.add(job := self.cluster.submit(_answer_or_error, work))
+            try:
+                self.running.add(job := self.cluster.submit(_answer_or_error, work))
+            except self.refused as cause:
+                raise InputError(f"Slurm refused the job: {' '.join(str(cause).split())}") from cause
         try:
             answer, error = job.result()
         except self.died as cause:

@@ -163,8 +163,9 @@ def search(
         summary = summary_of(study, verdict, erm)
         run = engine.executor.alone(_final_run(study, verdict, folder))
         if "parquet" in run:
-            output.write(HELD_OUT_ANSWERS, run["parquet"])
-            output.write_json(EVIDENCE, run["evidence"])
+            with output.together():
+                output.write(HELD_OUT_ANSWERS, run["parquet"])
+                output.write_json(EVIDENCE, run["evidence"])
         summary |= {
             "data": experiment.data.source,
             "budget": {"trials": trials, "minutes": minutes},
