@@ -36,9 +36,14 @@ LATER_SETTINGS = {
     "method": ("candidates",),
     "training": ("val_share", "steps"),
 }
-AFTER_50FE503 = ("candidates",)  # Each is None by default.
+AFTER_50FE503 = ("candidates", "day_first", "encoding",)  # Each is None by default.
 # By an encoder's kind: the fields that it has gained since, with the values that keep a stored model's answers.
-ENCODERS_OF_50FE503: dict[str, Values] = {}
+ENCODERS_OF_50FE503: dict[str, Values] = {
+    "image": {"tiff_reader": "pillow"},
+    "number": {"notation": "plain"},
+    "date": {"last_year": 2068, "local": False, "other_formats": False},
+    "array": {"tiff_reader": "pillow"},
+}
 HDUVA = "topic_backbone domain_backbone gamma_y zy_dim zd_dim zx_dim topic_dim beta_y beta_d beta_x beta_t"
 TRAINING = "epochs batch_size lr head_lr max_grad_norm seed select freeze_batch_norm average_weights precision"
 TRAINING += " memory_gib checkpoint_minutes tag"
@@ -114,7 +119,7 @@ def _table_encoder(train: DomainDataset, request: Request) -> Values:
     rows, columns = train.positions.numpy(), list[Values]()
     for column in train.x.columns:
         decimal = train.x.decimal_mark(column)
-        cells, about = column.read(decimal).at(rows), {"name": column.header, "decimal": decimal}
+        cells, about = column.read(decimal, "plain").at(rows), {"name": column.header, "decimal": decimal}
         known, words = cells.numbers[~np.isnan(cells.numbers)], np.count_nonzero(cells.words)
         distinct, is_whole = np.unique(known), not (known % 1).any()
         if words > len(known) or (len(distinct) <= 10 and words > len(known) / 20):
@@ -130,6 +135,7 @@ def _table_encoder(train: DomainDataset, request: Request) -> Values:
             filled = np.nan_to_num(cells.numbers, nan=(fill := float(np.median(known))))
             levels = distinct if is_whole and 2 < len(distinct) <= min(32, len(known) / 20) else distinct[:0]
             about |= {"fill": fill, "mean": float(filled.mean()), "scale": float(filled.std())}
+            about["notation"] = "plain"
             columns.append({"kind": "number", "categories": [f"{level:.15g}" for level in levels], **about})
     scales = [column["scale"] for column in columns if "scale" in column]
     if len(scales) >= 100 and max(scales) < 30 * min(scales):
@@ -148,7 +154,7 @@ def encoder_of_old_run(task: Task, request: Request) -> Values | None:
     if request.encoding_version and task.kind == "table":
         return _table_encoder(task.train, request)
     if request.encoding_version == FULL_DECODE and task.kind == "image" and request.image_size:
-        return _image_encoder(request.image_size, None) | {"plain_backbone": True}
+        return _image_encoder(request.image_size, None) | {"plain_backbone": True, "tiff_reader": "pillow"}
     return None
 
 

@@ -64,3 +64,10 @@ def range_of(images: Iterable[np.ndarray]) -> list[float] | None:
     if high <= low:  # All that they show is in the tails.
         low, high = least.min(), most.max()
     return [float(low), float(high if high > low else low + max(1, abs(low)))]
+
+
+def spread(rows: np.ndarray, most: int) -> list[int]:
+    """The images to look at. The step is irrational, so it cannot keep time with classes or domains in turns."""
+    if len(rows) > most:
+        rows = rows[np.unique((np.arange(most) * (5**0.5 - 1) / 2 % 1 * len(rows)).astype(int))]
+    return [int(row) for row in rows]

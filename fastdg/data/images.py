@@ -1,5 +1,6 @@
 """Decoding images into RGB inputs."""
 
+import copy
 import io
 import os
 import struct
@@ -15,11 +16,13 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image
 from PIL.JpegImagePlugin import JpegImageFile
+from PIL.TiffImagePlugin import TiffImageFile
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from fastdg._shared._digest import digest
 from fastdg._shared._errors import InputError
+from fastdg.data import tiffs
 from fastdg.data.cache import Cache
 from fastdg.data.decoded import CLOCK_TICK_NS, Decoded, decode_each, decoded, file_digest, file_digests, stamp_of
 from fastdg.data.depth import SIXTEEN_BITS, Range, in_levels, is_deep, is_deep_colour, with_low_bytes
@@ -29,9 +32,9 @@ from fastdg.data.rendering import random_views, rendered, whole
 SUFFIXES = (".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp", ".avif")
 HEIC = (".heic", ".heif")
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")  # by content; EPS would start a program
-MAX_PIXELS = 80_000_000
 DAMAGE = (OSError, ValueError, SyntaxError, struct.error, Image.DecompressionBombError)
 MAY_BE_DEEP = (".pgm", ".png", ".ppm", ".tif", ".tiff")
+NO_RANGE = "its pixels are floats, and no training image gave their range; save it with 8 or 16 bits"
 TURNS = {  # by EXIF's orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -62,6 +65,8 @@ def _formats() -> tuple[str, ...]:
 class ImageFiles:
     """Images as they lie: their paths or, from Python, Pillow images."""
 
+    tiff_reader = "tifffile"  # or "pillow", which takes a TIFF's first page and heeds few of its tags
+
     def __init__(self, paths: Sequence[Any]) -> None:
         self.paths = paths
 
@@ -71,12 +76,17 @@ class ImageFiles:
     def __getitem__(self, index: int) -> Image.Image:
         return self.decode(index)
 
+    def read_by(self, tiff_reader: str) -> "ImageFiles":
+        images = copy.copy(self)
+        images.tiff_reader, images._remembered = tiff_reader, self._remembered
+        return images
+
     def files(self, rows: Iterable[int] | None = None) -> Sequence[str]:
         """Every file that these images depend on, or that all do."""
         return self.paths if rows is None else [self.paths[row] for row in rows]
 
     def some(self, rows: Sequence[int]) -> "ImageFiles":
-        return ImageFiles([self.paths[row] for row in rows])
+        return ImageFiles([self.paths[row] for row in rows]).read_by(self.tiff_reader)
 
     def digest(self, rows: np.ndarray) -> str:
         return digest(list(file_digests(self.files(rows.tolist()), self._file_digest)))
@@ -95,20 +105,29 @@ class ImageFiles:
         return known[1] if known and known[0] == stamp_of(file) else file_digest(file)
 
     def decode(self, index: int, least: int | None = None, pixel_range: Range | None = None) -> Image.Image:
-        if not isinstance(image := self.paths[index], Image.Image):
-            return decode(image, least, pixel_range)
+        if not isinstance(image := self._source(index), Image.Image):
+            return decode(image, least, pixel_range, None, self.tiff_reader)
         # It may be opened but not yet read. Reading it here would shrink the caller's own image, or cut it to 8 bits.
         is_unread_jpeg = least and isinstance(image, JpegImageFile) and image.tile
         if (is_unread_jpeg or is_deep_colour(image)) and (file := getattr(image, "filename", None)):
-            return decode(os.fsdecode(file), least, pixel_range)
+            return decode(os.fsdecode(file), least, pixel_range, None, self.tiff_reader)
         return upright_rgb(image, None, pixel_range)
+
+    def _source(self, index: int) -> Any:
+        """A TIFF that Pillow has opened, and neither read nor turned to another page, stands for its file."""
+        image = self.paths[index]
+        is_unread_tiff = isinstance(image, TiffImageFile) and image.tile and not image.tell() and image.filename
+        return os.fsdecode(image.filename) if is_unread_tiff and self.tiff_reader == "tifffile" else image
 
     def deep_values(self, rows: Iterable[int]) -> Iterator[np.ndarray]:
         """Of those that have more than 8 bits. A damaged one is named later, when all are decoded."""
-        for source in (self.paths[row] for row in rows):
+        for source in map(self._source, rows):
             with suppress(*DAMAGE):
                 if isinstance(source, Image.Image):
                     yield from [_values(source)] if source.mode.startswith(("I", "F")) else []
+                elif self.tiff_reader == "tifffile" and tiffs.is_tiff(source):
+                    pixels = tiffs.read(source) if tiffs.has_over_8_bits(source) else None
+                    yield from [pixels.values] if pixels and pixels.values.dtype != np.uint8 else []
                 elif str(source).lower().endswith(MAY_BE_DEEP):
                     with Image.open(source, formats=_formats()) as image:
                         yield from [_values(image)] if is_deep(image) else []
@@ -140,7 +159,8 @@ class SizedImages(Dataset[Tensor]):
         self.images, self.size, self.stored_size, self.augment, self.cache = images, size, stored_size, augment, cache
         self.side, self.framing, self.draft = stored_size or size, framing, draft or stored_size
         self.pixel_range = pixel_range
-        self.recipe = [*framing, self.draft, pixel_range]  # With `side`, it is all that decides a file's pixels.
+        self.settings = [*framing, self.draft, pixel_range]
+        self.recipe = [*self.settings, images.tiff_reader]  # With `side`, it is all that decides a file's pixels.
         self.notes: list[str] = []  # on the cache, since it was last opened
 
     def __len__(self) -> int:
@@ -155,14 +175,14 @@ class SizedImages(Dataset[Tensor]):
         if contents is None:
             image = self.images.decode(index, self.draft, self.pixel_range)
         else:
-            image = decode(self.images.paths[index], self.draft, self.pixel_range, contents)
+            image = decode(self.images.paths[index], self.draft, self.pixel_range, contents, self.images.tiff_reader)
         return np.asarray(self.framing.square(image, self.side)).transpose(2, 0, 1)
 
     def __getitem__(self, index: int) -> Tensor:
         return whole(self.stored(index)[None], torch.tensor([0]), self.size)[0].contiguous()
 
     def digest(self, rows: np.ndarray) -> str:
-        return digest(self.size, self.stored_size, self.recipe, self.images.digest(rows))
+        return digest(self.size, self.stored_size, self.settings, self.images.digest(rows))
 
     def open_cache(self) -> Decoded | None:
         """The stored images of the files as they are now. A cache that cannot keep them is not asked again."""
@@ -218,8 +238,12 @@ def decode(
     least: int | None = None,
     pixel_range: Range | None = None,
     contents: bytes | None = None,
+    tiff_reader: str = "tifffile",
 ) -> Image.Image:
+    source = path if contents is None else contents
     try:
+        if tiff_reader == "tifffile" and tiffs.is_tiff(source) and (pixels := tiffs.read(source)):
+            return _of_tiff(pixels, pixel_range)
         with Image.open(path if contents is None else _Contents(contents, path), formats=_formats()) as image:
             return upright_rgb(image, least, pixel_range)
     except DAMAGE as error:
@@ -230,19 +254,34 @@ def decode(
 
 def upright_rgb(image: Image.Image, least: int | None = None, pixel_range: Range | None = None) -> Image.Image:
     """With `least`, a JPEG is decoded at the smallest scale, down to an eighth, that keeps its sides that long."""
-    _require_size(image)
+    tiffs.require_size(*image.size)
     if least is not None:
         image.draft(None, (least, least))
     if image.mode == "F" and pixel_range is None:
-        raise InputError("its pixels are floats, and no training image gave their range; save it with 8 or 16 bits")
+        raise InputError(NO_RANGE)
     levels = None
     if image.mode.startswith(("I", "F")) or (pixel_range and is_deep_colour(image)):  # Pillow would clip or cut them.
         levels = Image.fromarray(in_levels(_values(image), pixel_range or SIXTEEN_BITS))
         if image.mode == "RGBA":
             levels.putalpha(image.getchannel("A"))
     image.load()  # A TIFF turns itself as it loads, and then has no orientation.
-    turn = _turn_of(image)
-    image = image if levels is None else levels
+    return _on_white(image if levels is None else levels, _turn_of(image))
+
+
+def _of_tiff(pixels: tiffs.Pixels, pixel_range: Range | None) -> Image.Image:
+    """One channel is grey, and two are red and green."""
+    if pixels.are_floats and pixel_range is None:
+        raise InputError(NO_RANGE)
+    levels = pixels.values if pixels.values.dtype == np.uint8 else in_levels(pixels.values, pixel_range or SIXTEEN_BITS)
+    if levels.shape[2] == 2:
+        levels = np.pad(levels, [(0, 0), (0, 0), (0, 1)])
+    image = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
+    if pixels.alpha is not None:
+        image.putalpha(Image.fromarray(pixels.alpha))
+    return _on_white(image, TURNS.get(pixels.orientation))
+
+
+def _on_white(image: Image.Image, turn: Image.Transpose | None) -> Image.Image:
     image = image if turn is None else image.transpose(turn)
     if image.has_transparency_data:  # dropping the alpha channel would leave black strokes on black
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -256,14 +295,9 @@ def _turn_of(image: Image.Image) -> Image.Transpose | None:
     return None
 
 
-def _require_size(image: Image.Image) -> None:
-    if image.width * image.height > MAX_PIXELS:
-        raise InputError(f"it has {image.width} x {image.height} pixels, and the limit is {MAX_PIXELS:,}")
-
-
 def _values(image: Image.Image) -> np.ndarray:
     """Of a deep image, without its alpha."""
-    _require_size(image)
+    tiffs.require_size(*image.size)
     if not is_deep_colour(image):
         return np.asarray(image)
     file: Any = getattr(image, "filename", None) or image.fp  # type: ignore[attr-defined]

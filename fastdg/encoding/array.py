@@ -33,6 +33,7 @@ class ArrayEncoder(Encoder):
     pixel_max: float | None = None
     offset: list[float] | None = None  # moves columns that lie far from zero, such as timestamps, to it
     plain_backbone: bool = False
+    tiff_reader: str = ImageFiles.tiff_reader
 
     @classmethod
     def fit(cls, task: Task, backbone: str | None, context: Context) -> Encoder:
@@ -58,6 +59,7 @@ class ArrayEncoder(Encoder):
         if isinstance(x, ImageFiles):
             if not self.pixel_max or len(self.shape) != 3 or self.shape[0] not in (1, 3):
                 raise InputError(f"this model was trained on arrays of shape {self.shape}, and cannot take an image")
+            x = x.read_by(self.tiff_reader)
             whole = without_damaged(samples.with_inputs(SizedImages(x, 1, None)), context)
             return whole.with_inputs(_Squeezed(x, self.shape, self.pixel_max))
         if not hasattr(x, "shape"):  # It is a Dataset.

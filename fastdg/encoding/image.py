@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastdg._shared._random import generator_for
 from fastdg.data.dataset import DomainDataset
-from fastdg.data.depth import SIXTEEN_BITS, in_levels, range_of
+from fastdg.data.depth import SIXTEEN_BITS, in_levels, range_of, spread
 from fastdg.data.framing import Framing
 from fastdg.data.images import ImageFiles, SizedImages
 from fastdg.encoding.array import ArrayEncoder, without_damaged
@@ -56,13 +56,13 @@ class ImageEncoder(ArrayEncoder):
         size, images, rows = context.request.image_size or USUAL_SIZE, task.train.x, task.train.positions.numpy()
         encoder = cls(shape=[3, size, size], pixel_max=255.0, size=size, stored_size=round(size * MARGIN))
         if has_plain_backbone(context.request):
-            return replace(encoder, plain_backbone=True)
+            return replace(encoder, plain_backbone=True, tiff_reader="pillow")
         if backbone and (own := about(backbone)).framing:
             encoder = replace(encoder.unaugmented(), **own.framing._asdict())
             context.notes += [f"{backbone}: {own.caveat}"] if own.caveat else []
         if side := images.common_side():
             encoder.stored_size = min(encoder.stored_size or size, max(1, round(side / encoder.zoom)))
-        if found := range_of(images.deep_values(_spread(rows, FITTED_ON))):
+        if found := range_of(images.deep_values(spread(rows, FITTED_ON))):
             encoder.pixel_range = found
             context.notes.append(f"in images of over 8 bits, {found[0]:g} is black and {found[1]:g} is white")
         return encoder
@@ -76,6 +76,7 @@ class ImageEncoder(ArrayEncoder):
     def prepare(self, samples: DomainDataset, context: Context) -> DomainDataset:
         if not isinstance(samples.x, ImageFiles):
             return super().prepare(samples, context)
+        samples = samples.with_inputs(samples.x.read_by(self.tiff_reader))
         self._check_range(samples, context)
         request = context.request
         decoding: dict[str, Any] = {"framing": self.framing, "draft": self.draft_size, "pixel_range": self.pixel_range}
@@ -84,7 +85,7 @@ class ImageEncoder(ArrayEncoder):
         return without_damaged(samples.with_inputs(images), context)
 
     def _check_range(self, samples: DomainDataset, context: Context) -> None:
-        if not (found := range_of(samples.x.deep_values(_spread(samples.positions.numpy(), CHECKED)))):
+        if not (found := range_of(samples.x.deep_values(spread(samples.positions.numpy(), CHECKED)))):
             return
         black, white = self.pixel_range or SIXTEEN_BITS
         if np.ptp(in_levels(np.array(found), (black, white))) < FEW_LEVELS:
@@ -101,10 +102,3 @@ class ImageEncoder(ArrayEncoder):
         """Each batch size has another shape of image."""
         shape = size, 3, self.size + 5 * size, 2 + 3 * self.size // size
         return {"x": torch.randint(256, shape, generator=generator_for("export", size)).float()}
-
-
-def _spread(rows: np.ndarray, most: int) -> list[int]:
-    """The step is irrational, so that it cannot keep time with files whose classes or domains take turns."""
-    if len(rows) > most:
-        rows = rows[np.unique((np.arange(most) * (5**0.5 - 1) / 2 % 1 * len(rows)).astype(int))]
-    return [int(row) for row in rows]

@@ -1,6 +1,5 @@
 """Text, as a Hugging Face model's tokens."""
 
-import json
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -85,8 +84,7 @@ class TextEncoder(Encoder):
         steps |= {"prompt": self.tokenise.recipe.prompt, "lowercase": self.tokenise.recipe.lowercase}
         if not hasattr(self.tokenise.tokeniser, "backend_tokenizer"):  # It is in Python, so only transformers runs it.
             return {"preprocessing": steps, "tokenizer_files": self.files}
-        self.tokenise(["a"])  # transformers leaves each call's padding and truncation set in the tokeniser beneath it.
-        return {"preprocessing": steps, "tokenizer": json.loads(self.tokenise.tokeniser.backend_tokenizer.to_str())}
+        return {"preprocessing": steps, "tokenizer": self.tokenise.as_json()}
 
     def made_up(self, size: int, tokens: int, normalisation: dict[str, Any]) -> dict[str, Tensor]:
         """The texts differ in length, so that some are padded."""

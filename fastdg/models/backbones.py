@@ -70,7 +70,7 @@ def build_backbone(
         raise InputError(f"the backbone {name!r} takes images, but each input has shape {list(shape)}; use mlp")
     if library is None:
         return BUILT_IN[name](shape)
-    build = partial(_from_timm, name, shape) if library == "timm" else partial(_from_torchvision, name)
+    build = partial(_from_timm if library == "timm" else _from_torchvision, name, shape)
     return _fetching(name, build, pretrained).to(memory_format=torch.channels_last)
 
 
@@ -118,9 +118,17 @@ def _from_timm(name: str, shape: Sequence[int], pretrained: bool) -> nn.Module:
     return network
 
 
-def _from_torchvision(name: str, pretrained: bool) -> nn.Module:
-    models = import_module("torchvision.models")
-    network: nn.Module = models.get_model(name.removeprefix("torchvision:"), weights="DEFAULT" if pretrained else None)
+def _from_torchvision(name: str, shape: Sequence[int], pretrained: bool) -> nn.Module:
+    models, short = import_module("torchvision.models"), name.removeprefix("torchvision:")
+    # These are built for one size. Their weights would set it, but a saved model is built again without them.
+    sizes: dict[str, Any] = {"vit": {"image_size": shape[1]}, "maxvit": {"input_size": tuple(shape[1:])}}
+    if pretrained:
+        network: nn.Module = models.get_model(short, weights="DEFAULT")
+    else:
+        try:
+            network = models.get_model(short, weights=None, **sizes.get(short.split("_")[0], {}))
+        except (AssertionError, ValueError) as error:
+            raise InputError(f"{name} cannot take inputs of shape {list(shape)}: {error}") from error
     if hasattr(network, "aux_logits"):  # Inception's extra heads go, and its input step must not depend on the weights.
         for part in ("aux1", "aux2", "AuxLogits"):
             setattr(network, part, None)

@@ -92,9 +92,16 @@ class Tokenise:
         tokens[mask] = np.concatenate(ids)
         return {"input_ids": torch.from_numpy(tokens), "attention_mask": torch.from_numpy(mask.astype(np.int64))}
 
+    def as_json(self) -> dict[str, Any]:
+        """A `tokenizer.json` that pads, cuts and adds special tokens as a call does."""
+        self(["a"])  # transformers leaves each call's padding and truncation set in the tokeniser beneath it.
+        described: dict[str, Any] = json.loads(self.tokeniser.backend_tokenizer.to_str())
+        return described if self.recipe.special_tokens else described | {"post_processor": None}
+
     def _tokens(self, texts: Sequence[str], **options: Any) -> Any:
         with TOKENISING:
-            return self.tokeniser(list(map(self.recipe.worded, _strings(texts))), **options)
+            worded = list(map(self.recipe.worded, _strings(texts)))
+            return self.tokeniser(worded, add_special_tokens=self.recipe.special_tokens, **options)
 
 
 class TextNetwork(nn.Module):

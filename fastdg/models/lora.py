@@ -20,20 +20,32 @@ def add_lora(model: Classifier, rank: int, name: str) -> Callable[[], object]:
         raise InputError(f"--lora is for transformers, and {name} is none")
     try:
         from peft import LoraConfig, LoraModel
+
+        from fastdg.models.lora_layers import ADAPTER, IN_PLACE_OF
     except ImportError as error:
         raise ImportError("--lora needs peft (pip install 'fastdg[lora]')") from error
-    # PyTorch's own attention reads its output layer's weights without calling it, so peft takes that as a whole.
-    left_out = {model.head, *(part.out_proj for part in backbone.modules() if isinstance(part, nn.MultiheadAttention))}
+    # peft takes PyTorch's own attention as a whole, with its output layer, unless its keys have another width.
+    whole = [part for part in backbone.modules() if isinstance(part, nn.MultiheadAttention)]
+    whole = [part for part in whole if part.in_proj_weight is not None]
+    left_out = {model.head, *(part.out_proj for part in whole)}
     layers = {
         path: part
         for path, part in backbone.named_modules()
-        if (isinstance(part, nn.Linear | nn.MultiheadAttention) or type(part).__name__ == "Conv1D")
-        and part not in left_out
+        if (isinstance(part, nn.Linear) or part in whole or type(part).__name__ == "Conv1D") and part not in left_out
     }
     transposed = any(type(part).__name__ == "Conv1D" for part in layers.values())  # as in GPT-2
     config = LoraConfig(
         r=rank, lora_alpha=rank, target_modules="|".join(map(re.escape, layers)), fan_in_fan_out=transposed
     )
-    merge: Callable[[], object] = LoraModel(backbone, config, "default").merge_and_unload
+    adapted = LoraModel(backbone, config, ADAPTER)
+    kinds = {part: type(part) for part in backbone.modules() if type(part) in IN_PLACE_OF}
+    for part, kind in kinds.items():
+        part.__class__ = IN_PLACE_OF[kind]
     model.head.requires_grad_()
+
+    def merge() -> None:
+        for part, kind in kinds.items():  # peft adds each change to the weight that it reads.
+            part.__class__ = kind
+        adapted.merge_and_unload()
+
     return merge

@@ -23,6 +23,9 @@ POOLINGS = {
     "weightedmean_tokens": "weightedmean",
     "lasttoken": "lasttoken",
 }
+UNCUT = 10**9  # tokens; the model's positions still set a limit
+# What a model may ask of its tokeniser. Padding is masked, so how it is done changes nothing.
+FOLLOWED = {"max_length", "truncation", "add_special_tokens", "padding", "padding_side", "pad_to_multiple_of"}
 ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid", "LeakyReLU", "ELU", "Mish", "Softplus")
 
 
@@ -37,13 +40,17 @@ class Recipe:
     skipped: int = 0  # leading tokens, of the prompt, that are not pooled
     layers: list[dict[str, Any]] = field(default_factory=list)  # each one's `kind`, `path` and settings
     width: int | None = None  # to which the embedding is cut
+    special_tokens: bool = True
 
     @staticmethod
     def among(files: Files) -> "Recipe":
         return Recipe(**json.loads(files.get(STORED, "{}")))
 
     def as_files(self) -> Files:
-        return {STORED: json.dumps(asdict(self))}
+        values = asdict(self)
+        if self.special_tokens:  # These files are digested, to find cached features and to resume a run.
+            del values["special_tokens"]
+        return {STORED: json.dumps(values)}
 
     def worded(self, text: str) -> str:
         return (self.prompt + text).lower() if self.lowercase else self.prompt + text
@@ -73,16 +80,30 @@ def recipe_of(name: str, tokeniser: Any) -> Recipe | None:
     if unknown := {*modes} - {*POOLINGS.values()}:
         raise InputError(f"its pooling {min(unknown)!r} is unknown")
     prompt, skipped = (whole.get("prompts") or {}).get(whole.get("default_prompt_name")) or "", 0
-    lowercase = bool(first.get("do_lower_case"))
+    lowercase, (length, special) = bool(first.get("do_lower_case")), _tokenising(first)
     if prompt and not pooling.get("include_prompt", True):
-        tokens = (own := tokeniser())(prompt.lower() if lowercase else prompt)["input_ids"]
+        tokens = (own := tokeniser())(prompt.lower() if lowercase else prompt, add_special_tokens=special)["input_ids"]
         skipped = len(tokens) - (tokens[-1] in own.all_special_ids)
     layers = [
         (read(module["path"], "config.json") if kind == "Dense" else {}) | {"kind": kind, "path": module["path"]}
         for module, kind in zip(modules[2:], kinds[2:], strict=True)
         if kind != "Dropout"
     ]
-    return Recipe(prompt, lowercase, first.get("max_seq_length"), modes, skipped, layers, whole.get("truncate_dim"))
+    return Recipe(prompt, lowercase, length, modes, skipped, layers, whole.get("truncate_dim"), special)
+
+
+def _tokenising(settings: dict[str, Any]) -> tuple[int | None, bool]:
+    """The most tokens, and whether special ones are added. What a call is given overrides the tokeniser's own."""
+    given = settings.get("processing_kwargs") or {}
+    call = (given.get("text") or {}) | (given.get("common") or {})
+    if unknown := sorted(key for key in call.keys() - FOLLOWED if not key.startswith("return_")):
+        raise InputError(f"its processing_kwargs set {', '.join(unknown)}, which fastdg cannot follow")
+    if "message" in (settings.get("modality_config") or {}):
+        raise InputError("it puts each text into a chat template, which fastdg cannot follow")
+    own = settings.get("processor_kwargs") or settings.get("tokenizer_args") or {}
+    length = call.get("max_length") or own.get("model_max_length") or settings.get("max_seq_length")
+    is_uncut = call.get("truncation") in (False, "do_not_truncate")
+    return UNCUT if is_uncut else length, call.get("add_special_tokens", True)
 
 
 class Pooling(nn.Module):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections import OrderedDict
 from contextlib import closing
 from pathlib import Path
 
@@ -10,10 +11,13 @@ import pytest
 import torch
 from commands import RELEASED, refused, run, stored
 from steps import around_steps
+from torch import nn
 
 import fastdg
 from fastdg.experiment.job import prepare
 from fastdg.methods import METHODS
+from fastdg.models.classifier import Classifier
+from fastdg.models.lora import add_lora
 
 pytestmark = pytest.mark.not_repeated
 pytest.importorskip("peft")
@@ -58,6 +62,46 @@ def test_merging_keeps_the_outputs(library, device):
         job.run.merge()
     torch.testing.assert_close(job.run.model(x), unmerged, atol=1e-3, rtol=1e-3)
     assert not any("lora" in name for name in job.run.model.state_dict())
+
+
+class CrossAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(8, 2, kdim=4, vdim=4, batch_first=True)
+
+    def forward(self, x):
+        return self.attention(x, x[..., :4], x[..., 4:])[0]
+
+
+def reader_of_weights(name):
+    timm, vision = pytest.importorskip("timm.models"), pytest.importorskip("torchvision.models")
+    tiny = {"img_size": 8, "patch_size": 2, "num_classes": 0, "embed_dim": 8}
+    if name in ("Beit", "Eva"):
+        return getattr(timm, name)(**tiny, depth=1, num_heads=2)
+    if name == "SwinV2":
+        return timm.SwinTransformerV2(**tiny, depths=[1], num_heads=[2], window_size=2)
+    if name == "torchvision's Swin":
+        return vision.SwinTransformer([2, 2], 8, [2], [2], [2, 2], stochastic_depth_prob=0, num_classes=8)
+    layer = nn.TransformerEncoderLayer(8, 2, 8, dropout=0, batch_first=True) if name == "encoder" else CrossAttention()
+    return nn.Sequential(nn.Flatten(1, 2), layer)
+
+
+@pytest.mark.parametrize("name", ["Beit", "Eva", "SwinV2", "torchvision's Swin", "encoder", "cross-attention"])
+def test_every_adapter_trains_where_weights_are_read_directly(name):
+    torch.manual_seed(0)
+    featurizer = nn.Sequential(OrderedDict(backbone=reader_of_weights(name), flatten=nn.Flatten()))
+    x = torch.randn(4, 3, 8, 8)
+    model = Classifier(featurizer, nn.Linear(featurizer(x).shape[1], 2))
+    merge = add_lora(model, 2, name)
+    for weight in model.parameters():  # Some start at zero, and would stop the gradient.
+        nn.init.normal_(weight, std=0.3)
+    (trained := model(x)).square().sum().backward()
+    adapters = {path: weight.grad for path, weight in model.named_parameters() if "lora_" in path}
+    assert adapters and not [path for path, grad in adapters.items() if grad is None or not grad.any()]
+    with torch.no_grad():  # PyTorch's encoder then takes another path.
+        torch.testing.assert_close(model.eval()(x), trained, atol=1e-4, rtol=1e-4)
+        merge()
+        torch.testing.assert_close(model(x), trained, atol=1e-4, rtol=1e-4)
 
 
 def test_miro_holds_the_frozen_weights_once():

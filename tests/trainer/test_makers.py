@@ -16,7 +16,8 @@ from safetensors.torch import save_file
 
 import fastdg
 from fastdg.encoding.text import FOR_ANY_LANGUAGE, FOR_ENGLISH, encoder_for
-from fastdg.models.backbones import about
+from fastdg.models.backbones import about, build_backbone
+from fastdg.models.huggingface import text_encoder
 
 pytestmark = pytest.mark.not_repeated
 TINY = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
@@ -70,7 +71,7 @@ def test_an_image_is_framed_as_timm_does(name, photos):
         assert np.array_equal(own.framing.square(photo, own.size), steps(photo).permute(1, 2, 0))
 
 
-def save_sentence_model(pooling, layers=(), whole=None):
+def save_sentence_model(pooling, layers=(), whole=None, **first):
     """In the layout of sentence-transformers, with a length of 10. Gives the last layer for one text."""
     config = transformers.BertConfig(**TINY, vocab_size=len(WORDS), max_position_embeddings=64, initializer_range=0.3)
     (model := transformers.BertModel(config).eval()).save_pretrained("st")
@@ -78,7 +79,7 @@ def save_sentence_model(pooling, layers=(), whole=None):
     kinds = ["Transformer", "Pooling", *layers]
     files = {
         "modules.json": [{"path": kind, "type": f"sentence_transformers.models.{kind}"} for kind in kinds],
-        "sentence_bert_config.json": {"max_seq_length": 10},
+        "sentence_bert_config.json": {"max_seq_length": 10} | first,
         "config_sentence_transformers.json": whole or {},
         "Pooling/config.json": pooling,
         "Dense/config.json": {"in_features": 8, "out_features": 5, "activation_function": "torch.nn.Tanh"},
@@ -87,7 +88,8 @@ def save_sentence_model(pooling, layers=(), whole=None):
         Path("st", name).parent.mkdir(exist_ok=True)
         Path("st", name).write_text(json.dumps(contents))
     np.savez("texts.npz", x=TEXTS, y=[0, 1] * 6, domain=[0] * 6 + [1] * 6)
-    return lambda text: model(**tokeniser(text, truncation=True, max_length=10, return_tensors="pt"))[0][0].detach()
+    usual = {"truncation": True, "max_length": 10, "return_tensors": "pt"}
+    return lambda text, **options: model(**tokeniser(text, **usual | options))[0][0].detach()
 
 
 @pytest.mark.parametrize(
@@ -116,6 +118,38 @@ def test_its_prompt_and_its_layers_are_used_and_saved_with_the_run():
     model = fastdg.load("run")
     found = model.featurizer.frozen(model.preprocess(TEXTS))
     torch.testing.assert_close(found, F.normalize(F.linear(pooled, weight, bias).tanh()))
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ({"text": {"max_length": 4, "padding": "max_length"}}, {"max_length": 4}),
+        ({"text": {"max_length": 4}, "common": {"max_length": 13}}, {"max_length": 13}),
+        ({"text": {"truncation": False}}, {"max_length": 64}),
+        ({"text": {"add_special_tokens": False}}, {"add_special_tokens": False}),
+    ],
+)
+def test_its_processing_kwargs_are_followed(given, meant):
+    hidden = save_sentence_model({"pooling_mode": "mean"}, processing_kwargs=given)
+    texts = [text for text in TEXTS if text]
+    encoder = text_encoder("st")
+    tokens = encoder.collate(texts)
+    torch.testing.assert_close(encoder.eval()(tokens), torch.stack([hidden(text, **meant).mean(0) for text in texts]))
+    exported = pytest.importorskip("tokenizers").Tokenizer.from_str(json.dumps(encoder.collate.as_json()))
+    assert [one.ids for one in exported.encode_batch(texts)] == tokens["input_ids"].tolist()
+
+
+def test_processing_kwargs_that_cannot_be_followed_are_refused():
+    save_sentence_model({}, processing_kwargs={"text": {"split_special_tokens": True}})
+    assert "split_special_tokens" in refused("embed texts.npz --backbone hf:st --out f.npz")
+
+
+@pytest.mark.parametrize(("name", "size"), [("vit_h_14", 518), ("vit_h_14", 224), ("vit_b_32", 64)])
+def test_a_torchvision_transformer_is_built_for_the_size_that_it_is_fed(name, size):
+    assert about("torchvision:vit_h_14").size == 518
+    with torch.device("meta"):
+        network = build_backbone(f"torchvision:{name}", [3, size, size], 2, pretrained=False)
+        assert network(torch.zeros(1, 3, size, size)).shape == (1, network.hidden_dim)
 
 
 def test_a_module_that_cannot_be_followed_is_refused():
