@@ -56,7 +56,7 @@ OPENINGS = {
     ".tex": rb"\\begin\{table\}\s*\\centering\s*\\caption\{Test ",
     ".csv": rb"method,(held_out|data),|name\n",
 }
-VERSIONS = {PLAN: 2}  # Every other JSON file is at 1.
+VERSIONS = {PLAN: 3}  # Every other JSON file is at 1.
 LOCK, LOCK_SECONDS = ".fastdg-lock", 10  # The loader workers of a killed run hold its lock until they notice.
 
 
@@ -84,7 +84,7 @@ class OutputFolder:
         if self.waiting is not None:
             yield
             return
-        self.waiting = files = {}
+        self.waiting = files = dict[str, bytes]()
         try:
             yield
         finally:

@@ -39,6 +39,7 @@ def test_predict_replaces_only_answers_of_the_very_same_columns():
     [
         ("predict run table.csv", "a.csv"),
         ("export run", "a.pt2"),
+        ("export run", "a.onnx"),
         ("embed photos --backbone net.py --image-size 8", "a.npz"),
     ],
 )

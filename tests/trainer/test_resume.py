@@ -223,7 +223,7 @@ def test_a_full_disk_is_named_and_costs_no_checkpoint(stopped, tmp_path, monkeyp
     before, real = {path.name: path.read_bytes() for path in tmp_path.glob("checkpoint*")}, Path.open
     with monkeypatch.context() as patch, pytest.raises(OSError, match=r"cannot write .*checkpoint\.pt: No space"):
         patch.setattr(
-            Path, "open", lambda path, mode="r", **k: Full(path, mode) if mode == "wb" else real(path, mode, **k)
+            Path, "open", lambda path, mode="r", **k: Full(path, mode) if mode == "x+b" else real(path, mode, **k)
         )
         stopped()
     assert {path.name: path.read_bytes() for path in tmp_path.glob("*checkpoint*")} == before
