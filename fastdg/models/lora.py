@@ -38,7 +38,8 @@ def add_lora(model: Classifier, rank: int, name: str) -> Callable[[], object]:
         r=rank, lora_alpha=rank, target_modules="|".join(map(re.escape, layers)), fan_in_fan_out=transposed
     )
     adapted = LoraModel(backbone, config, ADAPTER)
-    kinds = {part: type(part) for part in backbone.modules() if type(part) in IN_PLACE_OF}
+    within = {part.out_proj for part in whole}
+    kinds = {part: type(part) for part in backbone.modules() if type(part) in IN_PLACE_OF and part not in within}
     for part, kind in kinds.items():
         part.__class__ = IN_PLACE_OF[kind]
     model.head.requires_grad_()
