@@ -30,13 +30,25 @@ OLD_DATE = re.compile(r"\d{1,4}[-/.]\w{1,3}[-/.]\d{1,4}([ T].*)?|\d{1,2}:\d\d.*"
 OLD_ID = re.compile(r"(.*[\W_])?(?i:id|idx|index)|.*[a-z](Id|ID)|(?i:unnamed.*)")
 BY_CRC = " (by its CRC)"
 FOREST = "trees tree_rate leaves leaf_rows column_share random_splits"
+BY_HEADER = {"find_ids": "header"}  # Up to 50fe503, no near-copies were sought, and every counter was an id.
 LATER_SETTINGS = {
-    "data": ("decimal", "categorical_columns", "missing_values", "text_encoder", "unlabelled", "encoding_version"),
+    "data": (
+        "id_column",
+        "find_ids",
+        "decimal",
+        "day_first",
+        "encoding",
+        "categorical_columns",
+        "missing_values",
+        "text_encoder",
+        "unlabelled",
+        "encoding_version",
+    ),
     "model": ("learner", "lora", "calibration", "threshold", "members", "weights", *FOREST.split()),
     "method": ("candidates",),
     "training": ("val_share", "steps"),
 }
-AFTER_50FE503 = ("candidates", "day_first", "encoding",)  # Each is None by default.
+AFTER_50FE503 = ("candidates", "day_first", "encoding")  # Each is None by default.
 # By an encoder's kind: the fields that it has gained since, with the values that keep a stored model's answers.
 ENCODERS_OF_50FE503: dict[str, Values] = {
     "image": {"tiff_reader": "pillow"},
@@ -44,6 +56,7 @@ ENCODERS_OF_50FE503: dict[str, Values] = {
     "date": {"last_year": 2068, "local": False, "other_formats": False},
     "array": {"tiff_reader": "pillow"},
 }
+ENCODERS_OF_50FE503 |= {kind: {"precision": "float32"} for kind in ("vector", "words")}
 HDUVA = "topic_backbone domain_backbone gamma_y zy_dim zd_dim zx_dim topic_dim beta_y beta_d beta_x beta_t"
 TRAINING = "epochs batch_size lr head_lr max_grad_norm seed select freeze_batch_norm average_weights precision"
 TRAINING += " memory_gib checkpoint_minutes tag"
@@ -165,6 +178,8 @@ def config(sections: dict[str, Values], version: int, begun: bool) -> dict[str, 
         data["encoding_version"] = FULL_DECODE
     elif version == 1 and begun:
         data["encoding_version"] = OF_5F28A95
+    if version < 3 and begun:
+        data |= BY_HEADER
     return sections
 
 
@@ -172,7 +187,7 @@ def config_of_run(flat: Values) -> dict[str, Values]:
     """c2c6c19 wrote no config.yaml, and its results or its checkpoint say what they can. A run of `fit` gives none."""
     if "backbone" not in flat or "learner" in flat:
         return {}
-    data = {"image_size": flat["image_size"], "augment": flat["augment"]}
+    data = {"image_size": flat["image_size"], "augment": flat["augment"], **BY_HEADER}
     data["encoding_version"] = OF_5F28A95 if flat.get("stored_size") or not flat["image_size"] else FULL_DECODE
     if "data" in flat:  # Only a finished run says where its data was.
         data["source"] = flat["data"]
@@ -269,7 +284,9 @@ def _crc(*arrays: Any) -> str:
 
 def plan(stored: Values) -> Values:
     """A search's version 1 had one fingerprint, where a comparison's has one for each held-out domain."""
-    if stored.pop("format_version") > 1:
+    if (version := stored.pop("format_version")) > 1:
+        for sections in stored.get("variants", {}).values():
+            config(sections, version, begun=True)
         return stored
     data = {"": stored["data"]} if "methods" in stored else stored["data"]
     variants = {name: config(sections, 1, begun=True) for name, sections in stored["variants"].items()}
@@ -284,6 +301,17 @@ def kept_from(plan: Values) -> dict[str, Values] | None:
         return None
     model = {name: value for name, value in first["model"].items() if name in ("backbone", "freeze_backbone")}
     return {"data": {"encoding_version": first["data"]["encoding_version"]}, "model": model}
+
+
+def reading_of(plan: Values) -> dict[str, Values]:
+    """How the search in this plan finds its ids, where that is not as a new one would."""
+    first: dict[str, Values] = next(iter(plan.get("variants", {}).values()), {"data": {}})
+    return {"data": dict(BY_HEADER) if first["data"].get("find_ids") == "header" else {}}
+
+
+def given_as_keyed(given: dict[str, Values]) -> dict[str, Values]:
+    """An experiment as it enters a trial's key, which what `config` wrote out does not change."""
+    return given | {"data": {name: value for name, value in given["data"].items() if {name: value} != BY_HEADER}}
 
 
 def plan_fingerprint(task: Task, labels_only: bool) -> Values:

@@ -28,6 +28,8 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     add("--smiles-column", metavar="NAME", help="the same for molecules")
     add("--skip-bad-molecules", action="store_true", help="leave out, and count, SMILES that do not parse")
     add("--decimal", choices=[".", ","], metavar="MARK", help="a table's decimal mark (default: as in training)")
+    add("--day-first", action=argparse.BooleanOptionalAction, help="whether 01/02/2024 is in February")
+    add("--encoding", metavar="E", help="of a table or a list, such as cp1252 (default: UTF-8, or as detected)")
     add("--no-cache", dest="cache", action="store_false", help="neither look up nor keep a frozen backbone's features")
     add("--cache-dir", metavar="DIR", help="where they are (default: FASTDG_CACHE_DIR, or your user's cache folder)")
 
@@ -51,7 +53,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     with warnings_printed():
         answers = predictor.predict(path, **flags)
 
-    digits = ".6f" if predictor.blueprint.objective == "classification" else ".9g"
+    digits = {"classification": ".6f", "multilabel": ".9g", "regression": ".15g"}[predictor.blueprint.objective]
     own = answers.shape[1] - len(flags["keep_columns"])
     rows = [
         [

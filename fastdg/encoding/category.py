@@ -21,6 +21,7 @@ from fastdg.reading.table import Table
 
 MOST_CATEGORIES = 100  # that get a column each
 MOST_SPACED = 10_000  # spellings; with more, an export does not know them with a space before or after
+LONG_CODE = re.compile(r"-?\d{16,}")  # of which a float would lose the last digits
 ABBREVIATION = re.compile(r"[A-Z]{2,4}")
 
 
@@ -134,7 +135,7 @@ class CategoryEncoder(ColumnEncoder):
 
 
 def _names(column: Column, decimal: str, as_written: list[str]) -> NDArray[np.object_]:
-    names = column.read(decimal).names()
+    names = column.read(decimal, "plain").names()
     if as_written:
         texts = np.array(column.texts(), object)
         names = np.where(each_distinct(set(as_written).__contains__, texts, bool), texts, names)
@@ -142,13 +143,11 @@ def _names(column: Column, decimal: str, as_written: list[str]) -> NDArray[np.ob
 
 
 def _as_written(column: Column, train: DomainDataset) -> list[str]:
-    if column.is_numeric:
-        return []
-    texts = column.texts()
-    distinct = set(texts)
+    distinct = set(texts := column.texts())
     # Only where 0117 stands beside 117 does a zero matter. Elsewhere a spreadsheet may drop it, and do no harm.
     by_number = Counter(text.lstrip("0") for text in distinct if text.isdigit())
     kept = {text for text in distinct if text.isdigit() and text[0] == "0" and by_number[text.lstrip("0")] > 1}
+    kept |= set(filter(LONG_CODE.fullmatch, distinct))
     others = {unicodedata.normalize("NFC", text) for text in distinct if word_in(text)}
     if "NA" in distinct and ("" in distinct or sum(map(bool, map(ABBREVIATION.fullmatch, others))) > len(others) / 2):
         kept |= set() if {text.casefold() for text in others} <= FLAGS.keys() else {"NA"}

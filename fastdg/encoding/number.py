@@ -1,6 +1,8 @@
 """A column of numbers."""
 
 import math
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,22 +14,23 @@ from fastdg._shared._errors import InputError
 from fastdg.encoding.category import listed
 from fastdg.encoding.column import ColumnEncoder, exactly
 from fastdg.encoding.encoder import Context
-from fastdg.reading.cells import OTHER_MARK, Cells, Column, as_text, marks_for_gaps, number_in
+from fastdg.reading.cells import OTHER_MARK, Cells, Column, as_text, in_both_precisions, marks_for_gaps, number_in
 from fastdg.reading.table import Table
 from fastdg.reading.targets import note_on_marks
 
 FEW_NUMBERS, ROWS_EACH = 32, 20  # Whole numbers, such as an hour, are categories too if there are so few.
 MOST_STRAYS = 0.2  # of a later column's cells, the share that may be words which training never saw
-MOST_GAP_WORDS = 100
 FENCE = 4  # ranges of the middle 90%, beyond which a value is a slip
-MARGIN = 0.25  # of the range, how far to extrapolate
+MARGIN = 0.25  # of the range, by which the bounds lie beyond it
+ABSURD = 10  # ranges; a later value that lies further out is a slip too
+INFINITY = re.compile(r"(?i)[+-]?(inf|infinity|\u221e|[\d.]+e\+?\d{3,})")
 USUAL_GAPS = 0.02  # of the rows; from here on, that a value is missing may say something
 
 
 @dataclass(kw_only=True)
 class NumberEncoder(ColumnEncoder):
-    """`(value - mean) / scale`, with `fill` for a gap and the value kept within its `bounds`. Then, as the column
-    needs: the same of its logarithm, a 1 for a gap, and a 0 or a 1 for each of its `categories`."""
+    """`(value - mean) / scale`, with `fill` for a gap, and the nearer of its `bounds` for a value beyond its `limits`.
+    Then, as the column needs: the same of its logarithm, a 1 for a gap, and a 0 or a 1 for each of its `categories`."""
 
     kind = "number"
 
@@ -37,6 +40,8 @@ class NumberEncoder(ColumnEncoder):
     scale: float
     categories: list[str] = field(default_factory=list)
     bounds: list[float] | None = None
+    limits: list[float] | None = None  # None stands for its bounds
+    origin: float = 0.0  # from which its logarithm counts
     marks: list[float] = field(default_factory=list)  # values that stand for a gap
     logarithm: list[float] | None = None  # of a long tail: the unit, and then its own bounds, mean and scale
     shows_gaps: bool = False
@@ -44,6 +49,7 @@ class NumberEncoder(ColumnEncoder):
     # How the training file wrote it. None is for a file that did not show it.
     decimal: str | None = None
     delimiter: str = ""
+    notation: str = "amounts"  # as `number_in` takes it
     percent: bool | None = None
     gap_words: list[str] = field(default_factory=list)
 
@@ -54,31 +60,34 @@ class NumberEncoder(ColumnEncoder):
     def of(cls, table: Table, column: Column, cells: Cells, decimal: str, given: list[str] | None) -> "NumberEncoder":
         """`given` are the user's own marks for gaps, if any."""
         known = np.sort(cells.numbers[~np.isnan(cells.numbers)])
-        marks = [number for gap in given or () if not math.isnan(number := number_in(gap, "."))]
-        if given is None and (marks := marks_for_gaps(known)) and (known[0] in marks or known[-1] in marks):
-            known = known[~np.isin(known, marks)]
-        low, high, mean, scale = _standardised(known)
+        marks = marks_for_gaps(known) if given is None else in_both_precisions(number_in(gap, ".") for gap in given)
+        if not (marked := np.isin(known, marks)).all():
+            known = known[~marked]
+        (low, high, mean, scale), limits = _standardised(known)
         return cls(
             name=column.header,
             fill=float(known[(len(known) - 1) // 2] + known[len(known) // 2]) / 2,
             mean=mean,
             scale=scale,
-            categories=[f"{number:.15g}" for number in _levels(known)],
+            categories=[f"{number:.17g}" for number in _levels(known)],
             bounds=[low, high],
+            limits=limits,
             marks=marks,
-            logarithm=_logarithm(known),
+            origin=(origin := _origin(known)),
+            logarithm=_logarithm(known - origin),
             shows_gaps=len(cells.numbers) - len(known) >= max(5, USUAL_GAPS * len(cells.numbers)),
             span=[float(known[0]), float(known[-1])],
             decimal=None if column.is_numeric and not table.delimiter else decimal,
             delimiter=table.delimiter,
+            notation=column.notation,
             percent=column.has("%"),
-            gap_words=[] if column.is_numeric else sorted(set(cells.words.tolist()) - {""})[:MOST_GAP_WORDS],
+            gap_words=[] if column.is_numeric else sorted(set(cells.words.tolist()) - {""}),
         )
 
     def values(self, table: Table, context: Context) -> Tensor:
         if context.later and self._is_ordinary(column := table[self.name]):
             return torch.from_numpy(column.cells.astype(np.float64))
-        cells = self._later_cells(table, context) if context.later else table[self.name].read(self.decimal or ".")
+        cells = self._later_cells(table, context) if context.later else self._read(table[self.name])
         if not table[self.name].is_numeric and cells.words.any():
             strays = np.flatnonzero(cells.words != "")
             first = f"{cells.words[strays[0]][:40]!r} on {table.where(int(strays[0]))}"
@@ -92,35 +101,40 @@ class NumberEncoder(ColumnEncoder):
         values = values[:, None]
         x = torch.where(gaps := values.isnan(), exactly(self.fill), values)
         low, high = self.bounds or (-math.inf, math.inf)
-        parts = [_scaled(x, low, high, self.mean, self.scale)]
+        least, most = map(exactly, self.limits or (low, high))
+        kept = torch.where((x < least) | (x > most), x.clamp(exactly(low), exactly(high)), x)
+        parts = [(kept - exactly(self.mean)) / exactly(self.scale)]
         if self.logarithm:
-            unit, *scaling = self.logarithm
-            parts.append(_scaled(x.sign() * (x.abs() / exactly(unit) + 1).log(), *scaling))
+            x, (unit, low, high, mean, scale) = x - exactly(self.origin), map(exactly, self.logarithm)
+            parts.append(((x.sign() * (x.abs() / unit + 1).log()).clamp(low, high) - mean) / scale)
         parts += [gaps] * self.shows_gaps
         if self.categories:
             parts.append(values == torch.tensor([*map(float, self.categories)], dtype=values.dtype))
         return torch.cat([part.float() for part in parts], 1) if parts[1:] else parts[0].float()
 
     def graph_inputs(self, table: Table, context: Context) -> dict[str, Tensor]:
-        return {self.name: replace(self, marks=[]).values(table, context).float()}
+        return {self.name: replace(self, marks=[]).values(table, context)}
 
     def in_graph(self, *inputs: Tensor) -> Tensor:
-        marks = torch.tensor([math.inf, -math.inf, *self.marks])
-        return self.forward(torch.where((inputs[0][:, None] == marks).any(1), torch.nan, inputs[0]).double())
+        marks = torch.tensor([math.inf, -math.inf, *self.marks], dtype=torch.float64)
+        return self.forward(torch.where((inputs[0][:, None] == marks).any(1), torch.nan, inputs[0]))
 
-    def examples(self) -> list[str]:
-        steps = (self.mean + self.scale * step for step in (-40, -1.1, -0.3, 0.2, 0.9, 40))
-        cells = [f"{number:.6g}" for number in (*steps, *self.marks[:2])] + self.categories[:4]
-        return [f"{100 * float(cell):.6g}%" if self.percent else cell for cell in cells] + [""]
+    def examples(self, splits: Sequence[NDArray[np.float64]] = ()) -> list[str]:
+        numbers = [*self.mean + self.scale * np.concatenate([[-400, -1.1, -0.3, 0.2, 0.9, 400], *splits[:1]])]
+        if self.logarithm and splits:
+            logs = self.logarithm[3] + self.logarithm[4] * splits[1]
+            numbers += [*self.origin + np.sign(logs) * np.expm1(np.abs(logs)) * self.logarithm[0]]
+        edges = np.array([*self.marks, *(self.bounds or ()), *(self.limits or ()), *map(float, self.categories)])
+        numbers += [*edges, *np.nextafter(edges, -np.inf), *np.nextafter(edges, np.inf)]
+        return [f"{100 * number:.15f}%" if self.percent else f"{number:.17e}" for number in numbers] + [""]
 
     def _is_ordinary(self, column: Column) -> bool:
         """Whether it has only numbers within training's range, which need none of the checks."""
         if self.span is None or self.percent or not column.is_numeric or column.cells.ndim > 1:
             return False
-        low, high = self.span
-        return (
-            low <= column.cells.min() and column.cells.max() <= high and not any(low <= m <= high for m in self.marks)
-        )
+        low, high = np.clip(self.span, *self.bounds or self.span)
+        is_within = low <= column.cells.min() and column.cells.max() <= high
+        return is_within and not any(low <= mark <= high for mark in self.marks)
 
     def _unmarked(self, numbers: NDArray[np.float64], context: Context) -> NDArray[np.float64]:
         low, high = np.fmin.reduce(numbers, initial=0), np.fmax.reduce(numbers, initial=0)
@@ -150,22 +164,26 @@ class NumberEncoder(ColumnEncoder):
         cells = cells._replace(numbers=self._unmarked(cells.numbers, context))
         if self.span is not None:
             (low, high), known = self.span, cells.numbers[~np.isnan(cells.numbers)]
-            outside = (known < low - (high - low) / 2) | (known > high + (high - low) / 2)
-            if not len(known) or outside.any() or not low <= np.median(known) <= high:
-                found = f"runs from {known.min():.6g} to {known.max():.6g}" if len(known) else "is empty throughout"
-                context.notes.append(
-                    f"the column {self.name!r} {found}; in training it ran from {low:.6g} to {high:.6g}"
-                )
+            (lower, upper), (least, most) = (ends or self.span for ends in (self.bounds, self.limits or self.bounds))
+            if not len(known) or known.min() < lower or known.max() > upper or not low <= np.median(known) <= high:
+                found = f"runs from {known.min():.10g} to {known.max():.10g}" if len(known) else "is empty throughout"
+                far = np.count_nonzero((known < least) | (known > most))
+                note = f"the column {self.name!r} {found}; in training it ran from {low:.10g} to {high:.10g}"
+                context.notes.append(note + f"; {far} value(s) far out are clipped" * bool(far))
         return cells
+
+    def _read(self, column: Column, mark: str | None = None) -> Cells:
+        cells = column.read(mark := mark or self.decimal or ".", self.notation)
+        return cells.with_limits(mark) if self.notation == "amounts" else cells
 
     def _in_its_locale(self, table: Table, column: Column, given: str | None) -> Cells:
         """By training's decimal mark. In a file that was saved otherwise, 1,234 is what fits the column's size."""
         as_in_training = self.decimal is not None and table.delimiter in (self.delimiter, "")
         mark = given or (self.decimal if as_in_training or table.delimiter != "," else None) or "."
-        own, has_commas_as_delimiters = column.read(mark), table.delimiter == ","
+        own, has_commas_as_delimiters = self._read(column, mark), table.delimiter == ","
         if given or not (column.has(",") or (column.has(".") and (mark == "," or not has_commas_as_delimiters))):
             return own
-        other = column.read(OTHER_MARK[mark]).numbers
+        other = self._read(column, OTHER_MARK[mark]).numbers
         take_other = np.isnan(own.numbers) & ~np.isnan(other)
         doubtful, contradicted = np.abs(own.numbers - other) > 0, take_other.any()
         if not as_in_training and not has_commas_as_delimiters:
@@ -188,12 +206,12 @@ class NumberEncoder(ColumnEncoder):
     def _refuse_other_units(self, table: Table, column: Column, cells: Cells) -> None:
         is_number = ~np.isnan(cells.numbers)
         wrong, lack = cells.words != "", "numbers"
-        wrong[wrong] = [word not in self.gap_words for word in cells.words[wrong]]
+        wrong[wrong] = [word not in self.gap_words and not INFINITY.fullmatch(word) for word in cells.words[wrong]]
         is_row_of_units = wrong[0] and all(math.isnan(number_in(as_text(c.cells[0]), ".")) for c in table.columns)
-        if not is_row_of_units and wrong.sum() <= MOST_STRAYS * (wrong | is_number).sum():
+        if not is_row_of_units and wrong.sum() <= max(1, MOST_STRAYS * (wrong | is_number).sum()):
             wrong = np.zeros_like(wrong)
         if not wrong.any() and self.percent is not None and (self.percent or column.has("%")):
-            signed = np.array([text.endswith("%") for text in column.texts()])
+            signed = np.array(["%" in text for text in column.texts()])
             largest_share = max(1.0, *np.abs(self.span or ()))
             wrong = is_number & (~signed & (np.abs(cells.numbers) > largest_share) if self.percent else signed)
             lack = "percentages, with their sign" if self.percent else "numbers with no % sign"
@@ -204,29 +222,30 @@ class NumberEncoder(ColumnEncoder):
             )
 
 
-def _scaled(x: Tensor, low: float, high: float, mean: float, scale: float) -> Tensor:
-    return (x.clamp(exactly(low), exactly(high)) - exactly(mean)) / exactly(scale)
-
-
 def _quantiles(ascending: NDArray[np.float64], *shares: float) -> list[float]:
     return [float(ascending[round(share * (len(ascending) - 1))]) for share in shares]
 
 
-def _standardised(known: NDArray[np.float64]) -> list[float]:
-    """The bounds, the mean and the scale of ascending values. A few that are far out have no say in any."""
+def _standardised(known: NDArray[np.float64]) -> tuple[list[float], list[float]]:
+    """The bounds, mean and scale of ascending values, in which a few that are far out have no say. Then the limits."""
     low, high = _quantiles(known, 0.05, 0.95)
     if low == high and len(others := known[known != low]):  # It has one value nearly throughout.
         ends = _quantiles(others, 0.1, 0.9)
         low, high = min(low, ends[0]), max(high, ends[1])
-    reach = FENCE * (high - low)
-    low, high = (
-        float(known[known.searchsorted(low - reach)]),
-        float(known[known.searchsorted(high + reach, "right") - 1]),
-    )
+    least, most = low - FENCE * (high - low), high + FENCE * (high - low)
+    low, high = float(known[known.searchsorted(least)]), float(known[known.searchsorted(most, "right") - 1])
+    least = least if known[0] < least else low - ABSURD * (high - low)  # Training's own slips must stay out.
+    most = most if known[-1] > most else high + ABSURD * (high - low)
     low, high = low - MARGIN * (high - low), high + MARGIN * (high - low)
-    within = np.minimum(np.maximum(known, low), high)
-    mean = float(within.sum()) / len(within)
-    return [low, high, mean, math.sqrt(float((within - mean) @ (within - mean)) / len(within)) or 1.0]
+    within = np.clip(known, low, high)
+    return [low, high, float(within.mean()), float(within.std()) or 1.0], [min(least, low), max(most, high)]
+
+
+def _origin(known: NDArray[np.float64]) -> float:
+    """Zero, or for values far from it, such as Unix times, the round number near which they start, or their start."""
+    low, high = _quantiles(known, 0.02, 0.98)
+    origin = round(low, -math.ceil(math.log10(20 * (high - low) or 1)))
+    return low if origin and abs(low - origin) > 2 * (high - low) else origin
 
 
 def _logarithm(known: NDArray[np.float64]) -> list[float] | None:
@@ -236,7 +255,7 @@ def _logarithm(known: NDArray[np.float64]) -> list[float] | None:
     if not (is_lopsided or most - least > 8 * (upper - lower)) or np.count_nonzero(np.diff(known)) < FEW_NUMBERS // 2:
         return None
     (unit,) = _quantiles(np.sort(np.abs(known[known != 0])), 0.01 if least >= 0 else 0.25)
-    return [unit, *_standardised(np.sign(known) * np.log1p(np.abs(known) / unit))]
+    return [unit, *_standardised(np.sign(known) * np.log1p(np.abs(known) / unit))[0]]
 
 
 def _levels(known: NDArray[np.float64]) -> NDArray[np.float64]:

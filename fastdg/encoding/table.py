@@ -12,7 +12,7 @@ from torch import nn
 
 from fastdg._shared._errors import InputError
 from fastdg.data.dataset import DomainDataset
-from fastdg.encoding.category import CategoryEncoder
+from fastdg.encoding.category import LONG_CODE, CategoryEncoder
 from fastdg.encoding.column import ColumnEncoder
 from fastdg.encoding.date import DateEncoder
 from fastdg.encoding.encoder import Context, Encoder, state_of
@@ -23,7 +23,7 @@ from fastdg.encoding.statistics import OTHER_UNITS
 from fastdg.encoding.vector import VectorEncoder
 from fastdg.encoding.words import WordsEncoder, words_of
 from fastdg.models.small import WIDE
-from fastdg.reading.cells import Cells, Column, number_in
+from fastdg.reading.cells import Cells, Column, word_in
 from fastdg.reading.later import Later, read_columns
 from fastdg.reading.table import key_of
 from fastdg.reading.task import Task
@@ -31,7 +31,7 @@ from fastdg.reading.task import Task
 OF_CODES = re.compile(r"(?i)(.*[\W_])?(zip|(zip|post|postal)?[ _]?code|plz|fips|icd\d*)")  # a header
 CODE = re.compile(r"[A-Za-z]{1,3}[-.]?\d[\w.-]*")
 SENTENCE = 4  # words
-FOR_INPUTS = "kind", "name", "formats", "percent", "terms", "radius", "bits"
+FOR_INPUTS = "kind name formats percent decimal notation local last_year as_written tags terms radius bits"
 
 
 @dataclass(kw_only=True)
@@ -105,7 +105,7 @@ class TableEncoder(Encoder):
     def for_export(self) -> dict[str, Any]:
         """Only what is needed to make the inputs."""
         states = (state_of(column) for column in self.columns if column.kind != "sentences")
-        columns = [{key: state[key] for key in FOR_INPUTS if key in state} for state in states]
+        columns = [{key: state[key] for key in FOR_INPUTS.split() if key in state} for state in states]
         about = {key: value for column in self.columns for key, value in column.for_export().items()}
         return {"preprocessing": {"kind": self.kind, "columns": columns}} | about
 
@@ -126,19 +126,23 @@ def _encoder_of(column: Column, task: Task, context: Context) -> ColumnEncoder |
     if task.kind == "text" or (role == "the text" and (request.text_column or _mean_words(column, rows) > 1.5)):
         return WordsEncoder.of(table, header, train) or "has no word that recurs"
     is_named = key_of(header) in map(key_of, request.categorical_columns or ())
-    if not is_named and (found := VectorEncoder.of(column, rows) or DateEncoder.of(column, rows, context.notes)):
+    if not is_named and (found := VectorEncoder.of(column, rows) or DateEncoder.of(column, rows, context)):
         return found
-    decimal = request.decimal or table.decimal_mark(column)
-    cells = column.read(decimal).at(rows)
+    if column.has("[") and all(re.fullmatch(r"(?s)\[.*\]", text) for text in filter(word_in, column.cells[rows])):
+        return WordsEncoder.of(table, header, train, tags=True) or "has no tag that recurs"
+    cells = column.read(decimal := request.decimal or table.decimal_mark(column)).at(rows)
+    if cells.words.any() and len(np.unique(cells.numbers)) > 10:  # Among fewer, <5 and >5 are levels.
+        cells = cells.with_limits(decimal)
     numbers = cells.numbers[~np.isnan(cells.numbers)]
     words = int(np.count_nonzero(cells.words)) if len(numbers) < len(rows) else 0
     if len(numbers) + words == 0:
         return "is empty in the training data"
-    if not (is_named or words > len(numbers) or _holds_codes(column, cells, numbers, train)):
+    codes = _long_codes(column, rows, numbers)
+    if not (is_named or codes or words > len(numbers) or _holds_codes(column, cells, numbers, train)):
         if numbers.min() == numbers.max() and len(numbers) > 0.95 * len(rows):
             return "has one value in the training data"
         return NumberEncoder.of(table, column, cells, decimal, request.gaps)
-    distinct = len(set(cells.names().tolist()) - {""})
+    distinct = codes or len(set(cells.names().tolist()) - {""})
     is_unique, length = distinct > max(10, (len(numbers) + words) / 2), _mean_words(column, rows)
     if not is_named and (length > 1.5 if is_unique else length >= SENTENCE and distinct > 30):
         return WordsEncoder.of(table, header, train) or "looks like an id"
@@ -152,6 +156,14 @@ def _mean_words(column: Column, rows: NDArray[np.int64]) -> float:
     """A code such as AB-12-x is one word."""
     texts = [text for text in column.at(rows[:: 1 + len(rows) // 200]).texts() if text]
     return sum(len(text.split() if text.isascii() else words_of(text)) for text in texts) / max(1, len(texts))
+
+
+def _long_codes(column: Column, rows: NDArray[np.int64], numbers: NDArray[np.float64]) -> int:
+    """How many it has. It has none if a float tells most of its rows apart, as it does times in nanoseconds."""
+    if np.abs(numbers).max(initial=0) < 1e15 or len(np.unique(numbers)) > max(10, len(numbers) / 2):
+        return 0
+    texts = set(column.at(rows).texts()) - {""}
+    return len(texts) if sum(map(bool, map(LONG_CODE.fullmatch, texts))) > len(texts) / 2 else 0
 
 
 def _holds_codes(column: Column, cells: Cells, numbers: NDArray[np.float64], train: DomainDataset) -> bool:
@@ -170,9 +182,7 @@ def _holds_codes(column: Column, cells: Cells, numbers: NDArray[np.float64], tra
     ):
         return True
     if column.typed:  # pandas leaves numbers as strings where one cell has ? or 3,5.
-        return (
-            not words and not column.has(",") and not any(text and math.isnan(number_in(text, ".")) for text in texts)
-        )
+        return not any(text.strip("+-.0123456789") for text in texts)
     if (distinct % 1).any() or OF_CODES.fullmatch(column.header):
         return not (distinct % 1).any()
     # Postcodes: long numbers of one length that recur, and that are neither round nor one for each domain.

@@ -42,7 +42,7 @@ from fastdg.train.storage import python_files
 from fastdg.train.timing import advice
 
 # The other settings of the data only say where it is and which samples to take, and its digests show what came of them.
-ENCODING_SETTINGS = ("image_size", "decimal", "categorical_columns", "missing_values", "text_encoder")
+ENCODING_SETTINGS = ("image_size", "decimal", "day_first", "categorical_columns", "missing_values", "text_encoder")
 OF_LEARNERS = {"forest": tuple(options_of(ForestParts)), "blend": ("members", "weights")}
 
 

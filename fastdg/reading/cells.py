@@ -3,9 +3,10 @@
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from datetime import timedelta
+from functools import cached_property, lru_cache
 from itertools import count, islice
 from typing import Any, NamedTuple
 
@@ -18,27 +19,29 @@ GAP = re.compile(rf"(?i)|\?|na|-|\.|#NV|#N/D|{MISSING.pattern}")
 USUAL_GAPS = dict.fromkeys(("", "?", "NA", "N/A", "#N/A", "NULL"), "nan")
 FLAGS = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), 1.0)
 FLAGS |= dict.fromkeys(("false", "f", "no", "n", "off", "0"), 0.0)
-GROUPING = " '\u2019\u00a0\u202f"
-CURRENCY = "$\u20ac\u00a3\u00a5 \u00a0"
 AS_ASCII = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | {0x2212: 0x2D}  # East Asian keyboards, and the minus
+GROUPING = dict.fromkeys(map(ord, "\u2019\u00a0\u202f"), " ")
 OTHER_MARK = {".": ",", ",": "."}
 # Numbers that mark a gap, where they lie far outside a column's other values.
 NINES = [10.0**digits - 1 for digits in range(2, 10)]
 MARKS = np.array([-9, *NINES, *(-n for n in NINES), 99.9, 999.9, 9999.9, -99.9, -999.9, -9999.9, -999.25, -32768])
+MARKS = np.setdiff1d([MARKS, MARKS.astype(np.float32)], [1e8, 1e9])  # float32's nines too, unless they look like sums
 DATE = re.compile(
-    r"(?i)\d{1,4}[-/. ]\s?\w{1,9}\.?[-/. ]\s?\d{1,4}([ T,].*\d.*)?|[a-z]{3,9}\.? \d\d?, \d{4}.*"
+    r"(?i)([a-z]{3,9},? )?\d{1,4}[-/. ]\s?\w{1,9}\.?[-/. ]\s?\d{1,4}([ T,].*\d.*)?|(\w+, )?[a-z]{3,9}\.? \d\d?,? \d\d.*"
     r"|(19|20)\d\d(-\d\d|[01]\d[0-3]\d(T.*)?)|\d\d?:\d\d.*"
 )
+DURATION = re.compile(r"-?\d+ days?(,? \+?\d+:\d\d:[\d.]+)?|-?\d+:\d\d:[\d.]+|-?P(\d+D)?T\d[\d.HMS]*[HMS]")
+AMOUNT = re.compile(r"(\D*?)((?<![a-z])[.,]\d+|\d(?:[\d.,' ]*\d)?[.,]?)([eE][+-]?\d+)?(\D*)")
+PLAIN = re.compile(r"[$\u20ac\u00a3\u00a5 ]*[+-]?0( ?%)?[$\u20ac\u00a3\u00a5 ]*")  # with 0 for the digits
+CURRENCY = re.compile(r"[A-Z]{0,3}[$\u00a2-\u00a5\u0e3f\u20a0-\u20c0\u5143\u5186]|\b(kr|Rs|Rp|z\u0142|K\u010d)\b\.?")
+ONES = str.maketrans("0123456789", "1" * 10)
 MOST_VOTERS = 1000  # cells of a column that have a say in its decimal mark
 
 
-def _grammar(mark: str) -> re.Pattern[str]:
-    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{OTHER_MARK[mark]}{GROUPING}]\d{{3}})+)"
-    return re.compile(rf"[+-]?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?(?:[{GROUPING}]?%)?")
+class Typed(str):
+    """A cell that is no text in its file. It shows and compares as text, and the encoders take its `value`."""
 
-
-GRAMMARS = {mark: _grammar(mark) for mark in OTHER_MARK}
-AS_PYTHON = {mark: str.maketrans(mark, ".", f"{other}{GROUPING}%") for mark, other in OTHER_MARK.items()}
+    value: Any
 
 
 class Cells(NamedTuple):
@@ -59,6 +62,13 @@ class Cells(NamedTuple):
         flags = each_distinct(lambda word: FLAGS.get(word.casefold(), math.nan), self.words, float)
         return np.where(np.isnan(self.numbers), flags, self.numbers)
 
+    def with_limits(self, mark: str) -> "Cells":
+        """With a laboratory's <5 as 5."""
+        if not self.words.any():
+            return self
+        limits = each_distinct(lambda word: number_in(word.lstrip("<>=\u2264\u2265 "), mark), self.words, float)
+        return Cells(np.fmin(self.numbers, limits), np.where(np.isnan(limits), self.words, ""))
+
 
 class Column:
     """`cells` holds numbers, vectors `[N, D]`, or else strings in which an empty cell is "".
@@ -68,7 +78,7 @@ class Column:
 
     def __init__(self, header: str, cells: NDArray[Any], typed: bool = False) -> None:
         self.header, self.cells, self.typed, self.is_numeric = header, cells, typed, cells.dtype.kind != "O"
-        self._read: dict[str, Cells] = {}
+        self._read: dict[tuple[str, str], Cells] = {}
 
     def at(self, rows: Any) -> "Column":
         return Column(self.header, self.cells[rows], self.typed)
@@ -81,6 +91,10 @@ class Column:
         """With these values as empty cells. Those that are numbers are found however they are written."""
         if self.cells.ndim > 1:
             return self
+        if (
+            self.cells.dtype.kind == "i" and np.abs(self.cells).max(initial=0) >= 2**53
+        ):  # NaN would make floats of codes.
+            return Column(self.header, np.array(self.texts(), object)).without(gaps, mark)
         found = np.isin(self.read(mark).numbers, [number_in(gap, ".") for gap in gaps])
         if not self.is_numeric:
             found |= each_distinct(set(gaps).__contains__, self.cells, bool)
@@ -111,7 +125,7 @@ class Column:
     @cached_property
     def leaning(self) -> int:
         """Positive if more of its cells need a decimal comma than a point, and negative if fewer do."""
-        marked = (text for text in self.texts() if "," in text or "." in text) if not self.is_numeric else ()
+        marked = (str(text) for text in self.texts() if "," in text or "." in text) if not self.is_numeric else ()
         voters = list(islice(marked, MOST_VOTERS))
         return sum(math.isnan(number_in(text, ".")) - math.isnan(number_in(text, ",")) for text in voters)
 
@@ -120,17 +134,22 @@ class Column:
         bare = [len(text.lstrip("+-")) for text in self.texts() if character not in text and text[-1:].isdigit()]
         return max(bare) <= 3 if bare else None
 
-    def read(self, mark: str) -> Cells:
-        """With this decimal mark."""
-        if mark not in self._read:
+    @cached_property
+    def notation(self) -> str:
+        some = [] if self.is_numeric else [*islice(filter(word_in, self.cells), 20)]
+        return "durations" if sum(map(bool, map(DURATION.fullmatch, some))) > len(some) / 2 else "amounts"
+
+    def read(self, mark: str, notation: str | None = None) -> Cells:
+        """With this decimal mark, and in a notation of `number_in` if not in its own."""
+        if (key := (mark, notation or self.notation)) not in self._read:
             if (numbers := self._plain_numbers(mark)) is None:
-                numbers = each_distinct(lambda text: number_in(text, mark), self.cells, float)
+                numbers = each_distinct(lambda text: number_in(text, *key), self.cells, float)
             words, others = np.full(len(numbers), "", object), ~np.isfinite(numbers)
             if others.any():
                 numbers[others] = np.nan
                 words[others] = "" if self.is_numeric else each_distinct(word_in, self.cells[others])
-            self._read[mark] = Cells(numbers, words)
-        return self._read[mark]
+            self._read[key] = Cells(numbers, words)
+        return self._read[key]
 
     def _plain_numbers(self, mark: str) -> NDArray[np.float64] | None:
         """Most columns of numbers need no grammar, and are then read ten times as fast."""
@@ -145,12 +164,48 @@ class Column:
         return None
 
 
-def number_in(text: str, mark: str) -> float:
-    """NaN if it is no number under this decimal mark."""
-    text = (text if text.isascii() else text.translate(AS_ASCII)).strip(CURRENCY)
-    if not GRAMMARS[mark].fullmatch(text):
+def number_in(text: str, mark: str, notation: str = "amounts") -> float:
+    """NaN if it is no number under this decimal mark. Beyond "plain" numbers, "amounts" are written as in any ledger,
+    and "durations" give their seconds."""
+    if isinstance(text, Typed) and notation != "plain" and isinstance(text.value, float | timedelta):
+        return text.value if isinstance(text.value, float) else text.value.total_seconds()
+    if notation == "durations" and DURATION.fullmatch(text):
+        import pandas as pd
+
+        return float(pd.to_timedelta(text, errors="coerce").total_seconds())
+    if not (parts := AMOUNT.fullmatch(text if text.isascii() else text.translate(AS_ASCII | GROUPING))):
         return math.nan
-    return float(text.translate(AS_PYTHON[mark])) / (100 if text.endswith("%") else 1)
+    before, digits, exponent, after = parts.groups("")
+    whole, _, fraction = digits.replace("'", " ").replace(OTHER_MARK[mark], " ").partition(mark)
+    if (fraction and not fraction.isdigit()) or math.isnan(divisor := _divisor(f"{before}0{after}", notation)):
+        return math.nan
+    if " " in whole and (whole[0] == "0" or not _is_grouped(whole.translate(ONES), notation)):
+        return math.nan
+    return float(f"{whole.replace(' ', '')}.{fraction}{exponent}") / divisor
+
+
+@lru_cache(1 << 10)
+def _is_grouped(shape: str, notation: str) -> bool:
+    """Babel judges each shape once, as it takes twenty times as long as a cast."""
+    from babel.numbers import parse_decimal
+
+    for locale in ("en",) if notation == "plain" else ("en", "en_IN"):
+        with suppress(ValueError, ArithmeticError):
+            return bool(parse_decimal(shape.replace(" ", ","), locale, strict=True))
+    return False
+
+
+@lru_cache(1 << 10)
+def _divisor(frame: str, notation: str) -> float:
+    """What the signs around the digits, for which it has a 0, do to them. NaN if they make it no number."""
+    if not PLAIN.fullmatch(frame):
+        from babel.numbers import is_currency
+
+        bare = re.sub(r"\b([A-Z]{3})\b", lambda code: "" if is_currency(code[1]) else code[1], frame)
+        bare = CURRENCY.sub("", bare.replace("0", " 0 ")).replace(" ", "").replace("\u2013", "-")
+        if notation == "plain" or not re.fullmatch(r"[+-]?0%?|0-|\(0%?\)|\(0\)%", bare):
+            return math.nan
+    return (-1 if re.search("[-(\u2013]", frame) else 1) * (100 if "%" in frame else 1)
 
 
 def word_in(text: str) -> str:
@@ -171,6 +226,18 @@ def as_text(value: Any) -> str:
     if isinstance(value, float | np.floating) and float(value).is_integer() and abs(float(value)) < 2**53:
         return str(int(value))
     return "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value)
+
+
+def as_cell(value: Any) -> str:
+    if not isinstance(value, float | timedelta | list | tuple | np.ndarray):
+        return as_text(value)
+    (cell := Typed(as_text(value))).value = value
+    return cell
+
+
+def in_both_precisions(marks: Iterable[float]) -> list[float]:
+    """A float32 column holds -999.9 as -999.9000244."""
+    return sorted({one for mark in marks if math.isfinite(mark) for one in (mark, float(np.float32(mark)))})
 
 
 def marks_for_gaps(known: NDArray[np.float64]) -> list[float]:

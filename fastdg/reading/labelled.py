@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
 from fastdg._shared._errors import InputError
 from fastdg.data.dataset import DomainDataset
+from fastdg.data.ids import Evidence
 from fastdg.data.images import ImageFiles
 from fastdg.data.sampling import joined_units
 from fastdg.reading import molecules
-from fastdg.reading.cells import Column
+from fastdg.reading.cells import Cells, Column
 from fastdg.reading.ids import is_id
 from fastdg.reading.names import MISSING, ONE_DOMAIN, as_numbers, joined, whole_number
 from fastdg.reading.roles import ROLES, roles_of
@@ -34,7 +34,7 @@ def read_table(request: Request) -> Task:
         table = source.table
     else:
         spelled = None if request.decimal or request.gaps else wanted + (request.categorical_columns or [])
-        table = open_table(path, wanted + (request.feature_columns or []), spelled)
+        table = open_table(path, wanted + (request.feature_columns or []), request.encoding, spelled)
     table = table.without_empty_rows()
     labels, roles, features = roles_of(table, request)
     if not len(table):
@@ -53,7 +53,7 @@ def read_table(request: Request) -> Task:
         DomainDataset(range(len(table)), np.zeros(len(table), int), domains), splits, request, kind="table"
     ).train
     rows = training.positions.numpy()
-    ids = _ids(table, features, roles, rows, training.domains.numpy() if splits is None else None, request)
+    ids, repeated = _ids(table, labels[0], features, roles, training, request)
     features = [header for header in features if header not in ids]
     if request.encoding_version and ("smiles" in roles or request.text_column):
         features = features[:1]  # Those were the only input then.
@@ -63,6 +63,8 @@ def read_table(request: Request) -> Task:
     x: Any = replace(table, columns=[table[header] for header in features])
     if kind == "image":
         x = ImageFiles(image_paths(table, roles["path"], path, request))
+        if unused := [h for h in table.headers if h not in (*labels, *roles.values(), *(request.ignore_columns or ()))]:
+            table.notes.append(f"the images are the only inputs, so these columns are left out: {', '.join(unused)}")
     elif not features:
         raise InputError("; ".join(["no column can serve as a feature", *table.notes[-3:]]))
 
@@ -73,8 +75,8 @@ def read_table(request: Request) -> Task:
         skipped["no target"] = [table.where(row) for row in np.flatnonzero(~keep).tolist()]
     objects = _objects(table[roles["object"]]) if "object" in roles else None
     data = DomainDataset(x, targets, domains, objects, objective=objective)
-    if repeated := [torch.from_numpy(table[header].codes) for header in ids if ids[header]]:
-        data.units = None if request.encoding_version else joined_units(repeated)
+    if repeated and not request.encoding_version:
+        data.units, data.units_bind_inner_folds = joined_units(repeated), request.find_ids == "evidence"
     if objective != "classification":
         data.classes = [*labels]
     about = dict.fromkeys(table.headers, "not used") | dict.fromkeys(labels, f"a label, for {objective}")
@@ -92,19 +94,30 @@ def read_table(request: Request) -> Task:
 
 
 def _ids(
-    table: Table, features: list[str], roles: dict[str, str], rows: NDArray[np.int64], domains: Any, request: Request
-) -> dict[str, bool]:
-    """Those features that are ids, and whether each repeats. None that the user named as a feature is one."""
+    table: Table, label: str, features: list[str], roles: dict[str, str], train: DomainDataset, request: Request
+) -> tuple[dict[str, bool], list[torch.Tensor]]:
+    """The ids, with whether each repeats, and keys that no split may part. A column named as a feature is no id."""
     named = {table[name].header for name in [*(request.feature_columns or ()), *(request.categorical_columns or ())]}
     if request.encoding_version and "text" not in roles:
-        return {}
-    found = {}
-    for column in (table[header] for header in features if header not in (*named, *roles.values())):
-        if is_id(column, rows, domains):
-            found[column.header] = repeats = bool(column.codes.max() + 1 < (column.codes >= 0).sum())
-            kept = ", and the rows of each stay on one side of every split" if repeats else ""
-            table.notes.append(f"the column {column.header!r} looks like an id; it is left out{kept}")
-    return found
+        return {}, []
+    columns = [table[header] for header in features if header not in roles.values() and table[header].cells.ndim == 1]
+    evidence, by_header = None, request.find_ids == "header"
+
+    def cells(column: Column) -> Cells:
+        return column.read(".", "plain") if by_header else column.read(request.decimal or table.decimal_mark(column))
+
+    if not by_header and columns and table[label].cells.ndim == 1:
+        numbers, is_settled = ((one.header, cells(one).numbers) for one in columns), "id" in roles or "object" in roles
+        evidence = Evidence(numbers, (cells(table[label]).numbers, table[label].codes), train, table.notes, is_settled)
+    about = train.positions.numpy(), None if "split" in roles else train.domains.numpy(), evidence
+    found = [one for one in columns if one.header not in named and is_id(one, cells(one), *about)]
+    ids = {one.header: bool(one.codes.max() + 1 < (one.codes >= 0).sum()) for one in found}
+    for header, repeats in ids.items():
+        kept = ", and the rows of each stay on one side of every split" if repeats else ""
+        table.notes.append(f"the column {header!r} looks like an id; it is left out{kept}")
+    ids = {roles["id"]: True} | ids if "id" in roles else ids
+    keys = [torch.from_numpy(table[header].codes) for header in ids if ids[header]]
+    return ids, keys if evidence is None or evidence.copies is None else [*keys, evidence.copies]
 
 
 def image_paths(table: Table, header: str, path: Path, request: Request) -> list[str]:

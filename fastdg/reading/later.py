@@ -37,7 +37,7 @@ def read_columns(inputs: Any, headers: list[str], request: Request, notes: list[
     if instead and len(headers) > 1 and key_of(instead) not in map(key_of, headers):
         raise InputError("this model takes several columns, and finds each by the header that it had in training")
     wanted = [instead] if instead and len(headers) == 1 else ROLES["text"] if headers == ["text"] else headers
-    if not isinstance(table := _opened(inputs, wanted, notes), Table):
+    if not isinstance(table := _opened(inputs, wanted, request, notes), Table):
         if len(headers) > 1 or isinstance(table, Path) or not all(isinstance(cell, str | None) for cell in table):
             strings = ", or strings in a list, an .npz or an .npy" if len(headers) == 1 else ""
             raise InputError(f"this model takes a table ({', '.join(SUFFIXES)}) or a DataFrame{strings}")
@@ -52,7 +52,7 @@ def read_columns(inputs: Any, headers: list[str], request: Request, notes: list[
 
 def read_images_or_arrays(inputs: Any, request: Request, notes: list[str]) -> Later:
     wanted = [request.path_column] if request.path_column else ROLES["path"]
-    found = _opened(inputs, wanted, notes)
+    found = _opened(inputs, wanted, request, notes)
     if isinstance(found, Table):
         if is_frame(inputs) and all(column.is_numeric for column in found.columns):
             return Later(inputs.to_numpy(), range(len(found)), found)
@@ -69,7 +69,7 @@ def read_images_or_arrays(inputs: Any, request: Request, notes: list[str]) -> La
     return Later(ImageFiles(found), names)
 
 
-def _opened(inputs: Any, wanted: Sequence[str], notes: list[str]) -> Any:
+def _opened(inputs: Any, wanted: Sequence[str], request: Request, notes: list[str]) -> Any:
     """A Table, an array, a list, or the path of something else."""
     if isinstance(inputs, str | os.PathLike):
         if not os.path.exists(path := Path(inputs).expanduser()):
@@ -78,7 +78,7 @@ def _opened(inputs: Any, wanted: Sequence[str], notes: list[str]) -> Any:
             return load_arrays(path, ("x",))["x"]
         if not is_table(path):
             return path
-        notes += (table := open_table(path, wanted)).notes
+        notes += (table := open_table(path, wanted, request.encoding)).notes
         return table
     if isinstance(inputs, Image.Image):
         return [inputs]
@@ -98,6 +98,6 @@ def _paths_in(path: Path, request: Request, notes: list[str]) -> list[str]:
         return paths
     if path.suffix.lower() != ".txt":
         return [str(path)]
-    lines = lines_of(path, notes)
+    lines = lines_of(path, notes, request.encoding)
     root = find_root(path, [line.name for line in lines], request) if lines else ""
     return [existing(root, line.name, line.where) for line in lines]

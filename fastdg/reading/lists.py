@@ -12,7 +12,7 @@ from fastdg.reading.folders import Listing, is_litter
 from fastdg.reading.levels import FULL
 from fastdg.reading.names import folded
 from fastdg.reading.task import SPLITS, TEST, TRAIN, VAL, Request, Task
-from fastdg.reading.textfiles import existing, find_root, portable, read_text
+from fastdg.reading.textfiles import decoded, existing, find_root, portable, require_size
 
 PRECEDENCE = (VAL, TRAIN, TEST)  # for an image in several lists: PACS's test lists hold their whole domain
 
@@ -37,7 +37,7 @@ def list_files(folder: Path) -> list[Path]:
 
 def read_lists(files: list[Path], request: Request) -> Task:
     notes: list[str] = []
-    lists = {file: lines for file in files if (lines := lines_of(file, notes))}
+    lists = {file: lines for file in files if (lines := lines_of(file, notes, request.encoding))}
     if not lists:
         raise InputError(f"{files[0]} lists no images")
     # Where each folder has one number and each number one folder, the folders' names are the classes.
@@ -66,9 +66,10 @@ def read_lists(files: list[Path], request: Request) -> Task:
     return listing.task(request)
 
 
-def lines_of(file: Path, notes: list[str]) -> list[Line]:
+def lines_of(file: Path, notes: list[str], encoding: str | None = None) -> list[Line]:
+    require_size(file, file.stat().st_size)
     lines = []
-    for number, text in enumerate(read_text(file, notes).split("\n"), 1):
+    for number, text in enumerate(decoded(file.read_bytes(), file, notes, encoding).split("\n"), 1):
         if parts := _parted(text):
             lines.append(Line(portable(parts[0]), parts[1], f"line {number} of {file.name}"))
         elif text.strip():

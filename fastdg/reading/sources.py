@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from fastdg._shared._errors import InputError, as_input_errors
+from fastdg.data.copies import keep_near_copies_together
 from fastdg.data.dataset import choose_domains
 from fastdg.reading.arrays import holds_arrays, read_arrays
 from fastdg.reading.colored import read_colored_mnist, read_irm_colored_mnist, read_mnistcolor10
@@ -31,7 +32,7 @@ BUILT_IN: dict[str, Reader] = {**SMALL_IMAGES, "mini_vlcs": read_mini_vlcs}
 # Each of these settings is refused by a reader that does not list it.
 PARTICULAR = ("digits", "class_map", "objective", "folder_levels")
 OF_TABLES = tuple(
-    name for name in vars(Request()) if "_column" in name or name in ("decimal", "missing_values", "text_encoder")
+    name for name in vars(Request()) if "_column" in name or name in ("decimal", "day_first", "missing_values", "text_encoder")
 )
 
 
@@ -48,6 +49,8 @@ def read(request: Request) -> Task:
         task = reader(asked)
     if request.image_size and task.kind != "image" and request.source not in SMALL_IMAGES:
         raise InputError(f"--image-size does not apply to {request.source}, which names no image files")
+    if task.kind == "array" and request.find_ids == "evidence":
+        keep_near_copies_together(task.train, task.parts().values(), task.notes)
     return _with_validation_domains(task, held_out) if held_out else task
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fastdg._shared._digest import digest
 from fastdg._shared._errors import InputError
-from fastdg.reading.cells import GRAMMARS, Column, as_text
+from fastdg.reading.cells import Column, as_text, number_in
 from fastdg.reading.names import folded
 
 
@@ -70,7 +70,8 @@ class Table:
         return self.at(np.delete(np.arange(len(self)), empty)) if len(empty) else replace(self, notes=list(self.notes))
 
     def digest(self, rows: NDArray[np.int64]) -> str:
-        return digest(self.headers, *(column.cells[rows] for column in self.columns))
+        cells = (column.cells[rows] for column in self.columns)  # Stored digests are of vectors in float32.
+        return digest(self.headers, *(some.astype(np.float32) if some.ndim > 1 else some for some in cells))
 
     def without(self, gaps: Sequence[str], decimal: str | None) -> "Table":
         """With these values as empty cells."""
@@ -83,7 +84,7 @@ class Table:
             return "."
         if leaning := column.leaning or self.leaning:
             return "," if leaning > 0 else "."
-        doubtful = [row for row, text in enumerate(column.texts()) if "," in text and GRAMMARS[","].fullmatch(text)]
+        doubtful = [row for row, text in enumerate(column.texts()) if "," in text and np.isfinite(number_in(text, ","))]
         if not has_commas:
             return "," if column.groups_thousands(".") else "."
         if not doubtful or self.delimiter == ",":

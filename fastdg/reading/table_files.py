@@ -8,8 +8,9 @@ import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack, suppress
+from decimal import Decimal
 from importlib import import_module
-from itertools import chain, islice
+from itertools import islice
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ import numpy as np
 
 from fastdg._shared._errors import InputError
 from fastdg.data.images import is_image
-from fastdg.reading.cells import Column, as_text
+from fastdg.reading.cells import Column, as_cell
 from fastdg.reading.folders import is_litter
 from fastdg.reading.regular import regular_table
 from fastdg.reading.table import Table, key_of
@@ -55,7 +56,8 @@ def is_frame(value: object) -> bool:
 
 def as_pandas(value: Any) -> Any:
     """A frame or a series of Polars or Arrow is converted, and anything else is left as it is."""
-    return value.to_pandas() if hasattr(value, "to_pandas") else value
+    exact = is_frame(value) and type(value).__module__.startswith(("polars", "pyarrow"))
+    return value.to_pandas(**{"integer_object_nulls": True} if exact else {}) if hasattr(value, "to_pandas") else value
 
 
 def is_table(path: Path) -> bool:
@@ -72,21 +74,21 @@ def is_table(path: Path) -> bool:
     return not is_list and any(delimiter in line for line in lines[:TITLE_ROWS] for delimiter in DELIMITERS)
 
 
-def open_table(path: Path, wanted: Collection[str], spelled: Collection[str] | None = None) -> Table:
+def open_table(
+    path: Path, wanted: Collection[str], encoding: str | None, spelled: Collection[str] | None = None
+) -> Table:
     """The `wanted` headers help to find the header's row, the delimiter and a workbook's sheet.
 
     With `spelled`, only the columns that it names need keep the spelling of their numbers.
     """
     keys, notes = set(map(key_of, wanted)), list[str]()
     suffix, contents = _unpacked(path)
+    text = "" if suffix in (*WORKBOOK_SUFFIXES, ".parquet") else decoded(contents, path, notes, encoding)
     if suffix in (*TEXT_SUFFIXES, ".txt"):
-        table = _from_text(
-            path, decoded(contents, path, notes), keys, None if spelled is None else set(map(key_of, spelled))
-        )
+        table = _from_text(path, text, keys, None if spelled is None else set(map(key_of, spelled)))
     elif suffix in WORKBOOK_SUFFIXES:
         table = _from_workbook(path, contents, keys)
     else:
-        text = "" if suffix == ".parquet" else decoded(contents, path, notes)
         try:
             table = from_frame(_from_parquet(contents) if suffix == ".parquet" else _records(text), path.name)
         except (ValueError, TypeError, OSError, RecursionError) as error:
@@ -128,7 +130,8 @@ def from_frame(contents: Any, name: str) -> Table:
     """Of whatever makes a DataFrame. An index that has a name is a column."""
     import pandas as pd
 
-    frame = contents if isinstance(contents, pd.DataFrame) else pd.DataFrame(as_pandas(contents))
+    kept = object if isinstance(contents, list) else None  # pandas would make floats of whole numbers beside a gap.
+    frame = contents if isinstance(contents, pd.DataFrame) else pd.DataFrame(as_pandas(contents), dtype=kept)
     if any(frame.index.names):
         frame = frame.reset_index([name for name in frame.index.names if name and name not in frame.columns])
     columns = [_column(str(header).strip(), values) for header, values in frame.items()]
@@ -136,22 +139,28 @@ def from_frame(contents: Any, name: str) -> Table:
 
 
 def _column(header: str, values: Any) -> Column:
-    if isinstance(values.dtype, np.dtype) and values.dtype.kind in "fiu":
+    if isinstance(values.dtype, np.dtype) and values.dtype.kind in "fiu" and values.dtype != np.uint64:
         return Column(header, np.array(values.array, np.float64 if values.dtype.kind == "f" else np.int64))
     cells = values.to_numpy(object, copy=True)
     if set(map(type, cells)) == {str}:
         return Column(header, np.array([*map(str.strip, cells)], object), typed=True)
     cells[gaps := values.array.isna()] = None
-    kinds = set(map(type, cells[~gaps]))
-    if all(issubclass(kind, Real) and kind is not bool for kind in kinds) and values.dtype != "category":
+    if (kinds := set(map(type, cells[~gaps]))) == {Decimal} and any(cell % 1 for cell in map(float, cells[~gaps])):
+        return Column(header, cells.astype(np.float64))
+    has_codes = kinds == {int} and max(map(abs, cells[~gaps])) >= 2**53  # A float would lose their last digits.
+    if (
+        all(issubclass(kind, Real) and kind is not bool for kind in kinds)
+        and values.dtype != "category"
+        and not has_codes
+    ):
         return Column(header, cells.astype(np.float64 if gaps.any() else np.array(cells.tolist()).dtype))
     if kinds and kinds <= {list, tuple, np.ndarray}:
-        with suppress(ValueError, TypeError):  # Lists of several lengths are read as text.
-            known = np.array(cells[~gaps].tolist(), np.float32).reshape(int((~gaps).sum()), -1)
-            vectors = np.full((len(cells), known.shape[1]), np.nan, np.float32)
+        with suppress(ValueError, TypeError):  # Lists of several lengths stay lists.
+            known = np.array(cells[~gaps].tolist(), np.float64).reshape(int((~gaps).sum()), -1)
+            vectors = np.full((len(cells), known.shape[1]), np.nan)
             vectors[~gaps] = known
             return Column(header, vectors)
-    return Column(header, np.array([*map(as_text, cells)], object), typed=kinds == {str} or values.dtype == "category")
+    return Column(header, np.array([*map(as_cell, cells)], object), typed=kinds == {str} or values.dtype == "category")
 
 
 def _records(text: str) -> list[dict[str, Any]]:
@@ -173,7 +182,7 @@ def _from_parquet(contents: bytes) -> Any:
     about = parquet.read_metadata(io.BytesIO(contents))
     if about.num_rows * about.num_columns > MOST_CELLS:
         raise InputError(f"it has {about.num_rows * about.num_columns:,} cells, and the limit is {MOST_CELLS:,}")
-    return parquet.read_table(io.BytesIO(contents)).to_pandas()
+    return parquet.read_table(io.BytesIO(contents)).to_pandas(integer_object_nulls=True)
 
 
 def _from_text(path: Path, text: str, keys: set[str], spelled: set[str] | None) -> Table:
@@ -199,14 +208,13 @@ def _from_text(path: Path, text: str, keys: set[str], spelled: set[str] | None) 
 
 
 def _from_workbook(path: Path, contents: bytes, keys: set[str]) -> Table:
-    sheets = read_sheets(path, contents)
+    sheets, names = read_sheets(path, contents)
     found = {name: _header_among(sheet.rows[:TITLE_ROWS], keys) for name, sheet in sheets.items()}
     chosen = max(found, key=lambda name: found[name][0][0])
     rows = sheets[chosen].as_it_looks(below=(header := found[chosen][1]))
-    # Its numbers have been written with points, as a file of commas has them.
     table = _below_header(path.name, list(enumerate(rows, 1))[header:], ",")
-    if len(sheets) > 1:
-        table.notes.append(f"of the {len(sheets)} sheets in {path.name}, only {chosen!r} is read")
+    if len(names) > 1:
+        table.notes.append(f"of the {len(names)} sheets in {path.name}, only {chosen!r} is read")
     return table
 
 
@@ -236,7 +244,7 @@ def _below_header(name: str, rows: list[Row], delimiter: str) -> Table:
         if len(cells) < named and "".join(cells).strip():
             raise InputError(f"line {line} of {name} is cut short: it has {len(cells)} cells, and the header {named}")
         cells[:] = [*cells, *[""] * width][:width]
-    stripped = map(str.strip, chain.from_iterable(cells for _, cells in body))
+    stripped = (cell.strip() if type(cell) is str else cell for _, cells in body for cell in cells)
     grid = np.fromiter(stripped, object, len(body) * width).reshape(len(body), width)
     columns = [
         Column(title.strip() or f"unnamed {place + 1}", grid[:, place])

@@ -41,6 +41,8 @@ class Request:
     label_column: list[str] | str | None = setting(None, "a table's header for the label, or for each of several")
     domain_column: str | None = setting(None, "a table's header for the domain")
     object_column: str | None = setting(None, "a table's header for the object")
+    id_column: str | None = setting(None, "an id, whose rows stay on one side of every split (default: by evidence)")
+    find_ids: Literal["evidence", "header"] = setting("evidence", "header seeks no near-copies, and reads no labels")
     split_column: str | None = setting(None, "a table's header for the split")
     text_column: str | None = setting(None, "a column of free text (default: those that look like it)")
     smiles_column: str | None = setting(None, "the same for molecules")
@@ -58,6 +60,8 @@ class Request:
         None, "the frozen hf:NAME that joins TF-IDF for free text, or none (default: one that suits the language)"
     )
     decimal: Literal[".", ","] | None = setting(None, "a table's decimal mark (default: as its cells show)")
+    day_first: bool | None = setting(None, "whether 01/02/2024 is in February (default: as its column shows)")
+    encoding: str | None = setting(None, "of a table or a list, such as cp1252 (default: UTF-8, or as detected)")
     objective: Literal["classification", "regression", "multilabel"] | None = setting(None, "(default: by the labels)")
     folder_levels: list[Literal["domain", "class", "split", "skip"]] | None = setting(
         None, "what each level of an image folder is, from the top (default: by the names)"

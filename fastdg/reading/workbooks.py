@@ -1,4 +1,4 @@
-"""The sheets of an Excel or OpenDocument workbook, as text."""
+"""The sheets of an Excel or OpenDocument workbook."""
 
 import io
 import re
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from fastdg._shared._errors import InputError
-from fastdg.reading.cells import as_text
+from fastdg.reading.cells import as_cell
 from fastdg.reading.textfiles import require_size
 
 MOST_EMPTY_CELLS = 1 << 22  # between a sheet's corner and its farthest cell; each takes memory as a full one does
@@ -28,29 +28,33 @@ class Sheet(NamedTuple):
         return self.rows
 
 
-def read_sheets(path: Path, contents: bytes) -> dict[str, Sheet]:
-    """Those that hold anything."""
-    from python_calamine import CalamineWorkbook
+def read_sheets(path: Path, contents: bytes) -> tuple[dict[str, Sheet], list[str]]:
+    """The visible ones that hold anything, and the names of those and of the hidden ones."""
+    from python_calamine import CalamineWorkbook, SheetVisibleEnum
 
-    sheets = {}
+    sheets, archive = {}, zipfile.is_zipfile(io.BytesIO(contents))
     try:
-        if zipfile.is_zipfile(io.BytesIO(contents)):
-            _require_within_limits(path, zipfile.ZipFile(io.BytesIO(contents)))
+        is_excel = not archive or _require_within_limits(path, zipfile.ZipFile(io.BytesIO(contents)))
         book = CalamineWorkbook.from_filelike(io.BytesIO(contents))
-        for name in book.sheet_names:
-            if rows := (sheet := book.get_sheet_by_name(name)).to_python(skip_empty_area=False):
-                sheets[name] = Sheet([[*map(as_text, row)] for row in rows], sheet.merged_cell_ranges or [])
-    except InputError:
+        hidden = [one.name for one in book.sheets_metadata if one.visible != SheetVisibleEnum.Visible]
+        for name in (name for name in book.sheet_names if name not in hidden):
+            sheet = book.get_sheet_by_name(name, load_merged_cells=is_excel)
+            if rows := sheet.to_python(skip_empty_area=False):
+                merged = sheet.merged_cell_ranges if is_excel else None
+                sheets[name] = Sheet([[*map(as_cell, row)] for row in rows], merged or [])
+    except (InputError, KeyboardInterrupt):
         raise
-    except Exception as error:  # calamine raises its own kinds.
-        raise InputError(f"cannot read {path}: {error}") from error
-    return sheets or {"": Sheet([], [])}
+    except BaseException as error:  # calamine raises its own kinds, and a panic of Rust's is no Exception.
+        cause = "a date or a duration is out of range: " * bool(re.search("days=|TimeDelta", str(error)))
+        raise InputError(f"cannot read {path}: {cause}{error}") from error
+    return sheets or {"": Sheet([], [])}, [*sheets, *hidden]
 
 
-def _require_within_limits(path: Path, archive: zipfile.ZipFile) -> None:
+def _require_within_limits(path: Path, archive: zipfile.ZipFile) -> bool:
+    """Also says whether it is Excel's: calamine knows the merged cells of no other."""
     require_size(path, sum(part.file_size for part in archive.infolist()))
     if "xl/workbook.xml" not in archive.namelist():
-        return
+        return False
     links = {
         link.get("Id"): link.get("Target", "") for link in ElementTree.XML(archive.read("xl/_rels/workbook.xml.rels"))
     }
@@ -66,3 +70,4 @@ def _require_within_limits(path: Path, archive: zipfile.ZipFile) -> None:
                 f"the sheet {sheet.get('name')!r} of {path} reaches to {corners}, past the limit of "
                 f"{MOST_EMPTY_CELLS:,} empty cells; delete what is stray"
             )
+    return True

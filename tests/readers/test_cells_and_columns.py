@@ -200,12 +200,15 @@ def test_older_encodings_are_read(rng, encoding, classes):
     assert read().train.classes == classes
 
 
-def test_what_cannot_be_decoded_is_refused(rng):
-    text = Path(saved(x=rng.random(ROWS), label=["décédé", "vivant"] * 300)).read_bytes()
-    Path("t.csv").write_bytes(text + "a,1,décédé\n".encode("cp1252") * 6)
-    assert "line 2 is UTF-8, and line 602 is not" in refused("data t.csv")
-    Path("t.csv").write_bytes(("domain,x,label\n" + "a,1,男\na,2,女\n" * 9).encode("gbk"))
-    assert "save it as UTF-8" in refused("data t.csv")
+def test_an_encoding_that_is_not_detected_can_be_named(rng):
+    Path("t.csv").write_bytes(("domain,x,label\n" + "a,1,男\na,2,女\nc,1,男\n" * 9).encode("gbk"))
+    assert any("--encoding" in note for note in read().notes)
+    assert read(encoding="gbk").train.classes == ["女", "男"]
+    assert "--encoding" in refused("data t.csv --encoding utf-8") and "nosuch" in refused(
+        "data t.csv --encoding nosuch"
+    )
+    run("train --data t.csv --encoding gbk --learner linear --out run")
+    assert "男" in run("predict run t.csv --encoding gbk --keep-columns label").out.splitlines()[1].split(",")[-1]
 
 
 @pytest.mark.parametrize("odd", ["", "a,1,2,3,4,5,\n\n", 'a,1,2,3,4,"two\nlines",u\n', "a,1,2,3,4, padded ,u\n"])

@@ -48,7 +48,7 @@ def test_raw_columns_with_gaps_and_strangers(learner, label):
     expected = fastdg.Predictor.load("run").predict(new, probabilities=True)
     np.testing.assert_allclose(outputs[-1], expected.filter(regex="probability_|size"), atol=1e-4)
     types = {one.name: one.type[7:-1] for one in session.get_inputs() if one.shape == ["batch"]}
-    assert types == {"add": "float", "age (years)": "float", "seen": "double"} | dict.fromkeys(
+    assert types == {"add": "double", "age (years)": "double", "seen": "double"} | dict.fromkeys(
         ["logits", "smoker", "zip"], "string"
     )
     assert [one.name for one in session.get_outputs()] == (
@@ -77,3 +77,21 @@ def test_a_file_that_misreads_a_category_is_not_kept(monkeypatch):
     monkeypatch.setattr(CategoryEncoder, "known_strings", lambda self: self.places | {"": 0})
     assert "differs from the model" in run("export run --out model.onnx", status=2).err
     assert not Path("model.onnx").exists()
+
+
+def test_the_manual_takes_what_training_took():
+    rng, frame = np.random.default_rng(1), table(200).drop(columns="size")
+    frame["balance"] = [f"(${-one:,.2f})" if one < 0 else f"${one:,.2f}" for one in rng.normal(0, 2000, 200)]
+    frame["crp"] = ["<5" if one < 5 else f"{one:.1f}".replace(".", ",") for one in rng.uniform(0, 30, 200)]
+    frame["born"] = pd.date_range("1935-01-20", "2003-12-20", 200).strftime("%d/%m/%y")
+    frame["seen"] = frame["seen"].dt.strftime("%Y-%m-%d %H:%M") + np.resize(["+10:00", "Z"], 200)
+    frame["waited"] = pd.to_timedelta(rng.integers(10**6, size=200), "s")
+    frame["tags"] = [rng.permutation(["gift", "Rush", "a b"])[: 1 + row % 3].tolist() for row in range(200)]
+    frame.loc[::9, "born"], frame.loc[::11, ["balance", "waited", "tags"]] = "9 Aug 1973", None
+    frame.to_parquet("t.parquet")
+    run("train --data t.parquet --learner linear --text-encoder none --out run")
+    run("export run --out model.onnx")
+    session, outputs = by_the_manual(frame)
+    assert {"balance", "crp", "born", "seen", "waited", "tags"} <= {one.name for one in session.get_inputs()}
+    expected = fastdg.Predictor.load("run").predict(frame, probabilities=True)
+    np.testing.assert_allclose(outputs[-1], expected.filter(regex="probability_"), atol=1e-4)
