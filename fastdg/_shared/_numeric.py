@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+FAR_FROM_ZERO = 100  # deviations; float32 then keeps under five digits of what varies
+
 
 def accumulating(dtype: torch.dtype) -> torch.dtype:
     """The dtype that losses accumulate in."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdg._shared._errors import InputError
+from fastdg._shared._errors import InputError, warn_of_losses
 from fastdg._shared._random import generator_for
 from fastdg._shared._text import as_csv
 from fastdg.adapting.estimate import estimate_of, held_out_errors, on_own_labels
@@ -19,7 +19,7 @@ from fastdg.adapting.finding import as_the_estimator_had
 from fastdg.adapting.new_data import NewData, read_new
 from fastdg.adapting.rehearsal import cases_for, rehearsed_steps
 from fastdg.adapting.shift import shift_of
-from fastdg.adapting.source import Source, training_of
+from fastdg.adapting.source import Source, as_the_model_saw, training_of
 from fastdg.adapting.steps import LABELS, STEPS, Correction, Rows, corrected_by, worth_labelling
 from fastdg.data.runtime import Runtime
 from fastdg.encoding.encoder import Context
@@ -57,7 +57,7 @@ def adapt(
     labels: Any = None,
     data: Any = None,
     trust_code: bool = False,
-    tell: Callable[[str], object] = lambda note: None,
+    tell: Callable[[str], object] = lambda note: warn_of_losses([note], stacklevel=4),
     **reading: Any,
 ) -> dict[str, Any]:
     """Adapt a run's model, or a search's, to a new domain's data. Write the result to `out`, and return `adapt.json`.
@@ -69,7 +69,7 @@ def adapt(
         labels: one for each input, with None or NaN where it is unknown, if the inputs do not hold them.
         data: the run's training data, if it has moved or was a DataFrame. For an estimator's run, its `X`.
         trust_code: the run names a Python file, which must be executed.
-        tell: gets each note. Nothing is printed.
+        tell: gets each note. By default, what is left out is a warning.
         reading: how to read the inputs, as `Predictor.predict` takes it.
     """
     origin, folder = Path(run).expanduser(), Path(out).expanduser()
@@ -80,6 +80,7 @@ def adapt(
     given = {name: reading[name] for name in ("cache", "cache_dir") if reading.get(name) not in (None, True)}
     experiment, task = training_of(origin, data, inputs, trust_code, **given)
     reading |= {"cache": experiment.data.cache, "cache_dir": experiment.data.cache_dir}
+    task = as_the_model_saw(task, predictor.encoder)
     if (task.encoder.shape, task.train.classes) != (predictor.encoder.shape, predictor.blueprint.classes):
         raise InputError(f"the training data is no longer encoded as it was for {origin}; train again")
 

@@ -15,8 +15,10 @@ from fastdg._shared._random import generator_for, seeded
 from fastdg.adapting.finding import found_from_here
 from fastdg.data.dataset import DomainDataset, unlabelled
 from fastdg.data.runtime import Runtime
+from fastdg.encoding.encoder import Encoder, state_of
 from fastdg.encoding.kinds import Encoded
 from fastdg.encoding.statistics import vector_statistics
+from fastdg.encoding.table import TableEncoder
 from fastdg.experiment import Experiment
 from fastdg.experiment.config import python_files, stored_config
 from fastdg.experiment.job import encode, runtime_for
@@ -62,6 +64,18 @@ def training_of(run: Path, data: Any, inputs: Any, trust_code: bool, **reading: 
         changed = str(error).partition(" in ")[2]
         raise InputError(f"the training data has changed since {run} was trained, in {changed}; train again") from error
     return experiment, task
+
+
+def as_the_model_saw(task: Encoded, own: Encoder) -> Encoded:
+    """Encoded by the model's own encoder, which another release may have fitted otherwise."""
+    if isinstance(own, TableEncoder) and isinstance(task.encoder, TableEncoder):
+        # Only a lookup that was just fitted knows its rows' held-out values.
+        fresh = {repr((one.kind, one.headers(), one.shape)): one for one in task.encoder.columns if one.networks()}
+        own = replace(own, columns=[fresh.get(repr((one.kind, one.headers(), one.shape)), one) for one in own.columns])
+    if own.kind not in ("table", "array") or state_of(own) == state_of(task.encoder):
+        return task
+    prepared = own.prepare(task.prepared.with_inputs_of(task.raw.train), replace(task.context, notes=[], skipped={}))
+    return replace(task, encoder=own, prepared=prepared, **task.parts_with_inputs_of(prepared))
 
 
 @dataclass

@@ -14,7 +14,9 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     add_run(parser)
     parser.add_argument("--format", choices=list(FORMATS), help="(default: as the name of --out ends)")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="such as model.onnx or model.pt2")
-    parser.add_argument("--data", metavar="PATH", help="a table to check the file on (default: the training file)")
+    parser.add_argument(
+        "--data", metavar="PATH", help="a table or arrays to check the file on (default: the training file)"
+    )
     args = parser.parse_args(words)
     checked = Predictor.load(args.run, args.trust_code).export(args.out, args.format, data=args.data)
     sizes, out = ", ".join(map(str, checked.batch_sizes)), printable(args.out)

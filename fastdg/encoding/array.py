@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from fastdg._shared._errors import InputError
+from fastdg._shared._numeric import FAR_FROM_ZERO
 from fastdg.data.dataset import DomainDataset, LazyRows, is_sparse
 from fastdg.data.images import ImageFiles, SizedImages, as_input, damaged
 from fastdg.data.loading import input_shape
@@ -18,7 +19,6 @@ from fastdg.models.backbones import is_file
 from fastdg.reading.later import Later, read_images_or_arrays
 from fastdg.reading.task import Task
 
-FAR_FROM_ZERO = 1e4  # deviations; float32 then keeps under three digits of what varies
 USED_AS_STORED = (np.uint8, np.float16, np.float32)
 BLOCK = 1 << 24  # values that are checked together
 NEEDS_A_NETWORK = "this data needs a network of your own; give --backbone FILE.py, such as those in examples/nets"
@@ -31,7 +31,7 @@ class ArrayEncoder(Encoder):
     shape: list[int]
     layout: str = "as_stored"  # or "no_channels", or "channels_last"
     pixel_max: float | None = None
-    offset: list[float] | None = None  # moves columns that lie far from zero, such as timestamps, to it
+    offset: list[float] | None = None  # moves columns or channels that lie far from zero, such as timestamps, to it
     plain_backbone: bool = False
     tiff_reader: str = ImageFiles.tiff_reader
 
@@ -42,11 +42,13 @@ class ArrayEncoder(Encoder):
             return cls(shape=input_shape(task.train), plain_backbone=plain)
         channels_last = x.ndim == 4 and x.shape[3] in (1, 3) and x.shape[1] not in (1, 3)
         layout = "no_channels" if x.ndim == 3 else "channels_last" if channels_last else "as_stored"
-        if isinstance(x, np.ndarray) and x.ndim == 2 and x.dtype not in USED_AS_STORED:
-            sample = x[task.train.positions[:: 1 + len(task.train) // 1024].numpy()].astype(np.float64)
+        if isinstance(x, np.ndarray) and x.dtype not in USED_AS_STORED and not task.pixel_max:
+            rows = task.train.positions[:: 1 + len(task.train) // (1024 if x.ndim == 2 else 16)].numpy()
+            sample = np.moveaxis(_in_layout(x[rows], layout), 1, 0).astype(np.float64)
+            sample = sample.reshape(len(sample), -1)  # a row for each column or channel
             with np.errstate(all="ignore"):  # NaN is named later.
-                far = (np.abs(sample[0]) > FAR_FROM_ZERO * sample.std(0)) & (np.ptp(sample, axis=0) > 0)
-            offset = np.where(far, sample[0], 0).tolist() if far.any() else None
+                far = (np.abs(sample[:, 0]) > FAR_FROM_ZERO * sample.std(1)) & (np.ptp(sample, axis=1) > 0)
+            offset = np.where(far, sample[:, 0], 0).tolist() if far.any() else None
         pixel_max = 255.0 if x.ndim > 2 and str(x.dtype).endswith("uint8") else task.pixel_max
         shape = list(_in_layout(x, layout).shape[1:])
         return cls(shape=shape, layout=layout, pixel_max=pixel_max, offset=offset, plain_backbone=plain)
@@ -68,7 +70,7 @@ class ArrayEncoder(Encoder):
         if context.request.check_inputs and not isinstance(x, Tensor):
             _require_finite(x)
         if is_sparse(x) or self.offset or (isinstance(x, np.ndarray) and x.dtype not in USED_AS_STORED):
-            rows = LazyRows(x, np.array(self.offset) if self.offset else None)
+            rows = LazyRows(x, np.reshape(self.offset, (-1, *[1] * (x.ndim - 2))) if self.offset else None)
             x = rows if is_sparse(x) or isinstance(x, np.memmap) else rows[:]
         return samples.with_inputs(x)
 

@@ -26,6 +26,7 @@ class Context:
     request: Request = field(default_factory=lambda: Request(cache=False, augment=False))
     runtime: Runtime = field(default_factory=lambda: Runtime(Loader()))
     later: bool = False  # The samples are not from the file that the encoder was fitted on.
+    exact: bool = False  # A frozen backbone must keep to float32.
     opens_images: bool = False  # to check them, even if none is to be skipped
     notes: list[str] = field(default_factory=list)
     skipped: dict[str, list[str]] = field(default_factory=dict)

@@ -95,7 +95,7 @@ class FrozenEncoder(Encoder):
     def store(self, context: Context) -> FeatureStore:
         """Features that must be float32's are kept apart from those that may be rounded."""
         cache = context.request.the_cache
-        return FeatureStore(cache, digest(self.digest, self.exact) if cache else "", context.notes)
+        return FeatureStore(cache, digest(self.digest, self.exact or context.exact) if cache else "", context.notes)
 
     def lacking(self, prepared: DomainDataset, context: Context) -> int:
         """How many distinct samples `embed` would have to compute, since the cache does not hold them."""
@@ -108,8 +108,9 @@ class FrozenEncoder(Encoder):
     def embed(self, prepared: DomainDataset, context: Context) -> DomainDataset:
         device, network = context.runtime.device, self.network
         large = len(self.inputs.shape) != 1 and is_large(network)
-        unused = Engine(device, routes_on(device, self.exact) if large else [])
-        engine = ENGINES.setdefault(network, {}).setdefault((device, self.exact), unused)
+        exact = self.exact or context.exact
+        unused = Engine(device, routes_on(device, exact) if large else [])
+        engine = ENGINES.setdefault(network, {}).setdefault((device, exact), unused)
         try:
             rows = features_of(prepared, network, engine, self.store(context), context, large)
         finally:

@@ -26,6 +26,7 @@ class VectorEncoder(ColumnEncoder):
     mean: list[float]
     reach: list[float]  # how far from the mean each number may be
     scale: float
+    precision: str = "float64"  # in which it is centred
 
     def __post_init__(self) -> None:
         self.shape = [len(self.mean)]
@@ -46,26 +47,26 @@ class VectorEncoder(ColumnEncoder):
     def values(self, table: Table, context: Context) -> Tensor:
         vectors = _vectors(column := table[self.name])
         if vectors is None and column.is_empty(np.arange(len(table))).all():
-            return torch.full((len(table), len(self.mean)), torch.nan)
+            return torch.full((len(table), len(self.mean)), torch.nan, dtype=torch.float64)
         if vectors is None or vectors.shape[1] != len(self.mean):
             raise InputError(f"the column {self.name!r} of {table.name} must hold lists of {len(self.mean)} numbers")
-        return torch.from_numpy(vectors)
+        if context.later and (far := np.count_nonzero(np.abs(vectors - self.mean) > self.reach)):
+            context.notes.append(f"the column {self.name!r} has {far} number(s) far out, which are clipped")
+        return torch.from_numpy(vectors).double()
 
     def forward(self, values: Tensor) -> Tensor:
-        centred, reach = values - torch.tensor(self.mean), torch.tensor(self.reach)
-        return torch.where(centred.isnan(), 0.0, centred.clamp(-reach, reach)) / self.scale
+        values = values.to(getattr(torch, self.precision))
+        mean, reach, scale = (torch.tensor(one, dtype=values.dtype) for one in (self.mean, self.reach, self.scale))
+        return (torch.where(values.isnan(), 0.0, (values - mean).clamp(-reach, reach)) / scale).float()
 
     def examples(self) -> list[str]:
         return [str([mean + step * self.scale for mean in self.mean]) for step in (-0.4, 0.3, 30)] + [""]
-
-    def matrix(self, table: Table, context: Context) -> Tensor:
-        return self.forward(self.values(table, context))
 
     def in_words(self) -> dict[str, str]:
         return {self.name: f"a vector of {len(self.mean)} numbers"}
 
 
-def _vectors(column: Column | None) -> NDArray[np.float32] | None:
+def _vectors(column: Column | None) -> NDArray[np.float64] | None:
     """A file of text has them as [0.1, 0.2], or as NumPy prints them."""
     if column is None or column.cells.ndim > 1:
         return None if column is None else column.cells
@@ -73,9 +74,9 @@ def _vectors(column: Column | None) -> NDArray[np.float32] | None:
     rows = [row for row, text in enumerate(texts) if word_in(text)]
     try:
         lists = [texts[row].strip("[]").replace(",", " ").split() for row in rows]
-        known = np.array(lists, np.float32).reshape(len(rows), -1)
+        known = np.array(lists, np.float64).reshape(len(rows), -1)
     except (ValueError, TypeError):
         return None
-    vectors = np.full((len(texts), known.shape[1]), np.nan, np.float32)
+    vectors = np.full((len(texts), known.shape[1]), np.nan)
     vectors[rows] = known
     return vectors

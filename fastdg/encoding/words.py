@@ -89,10 +89,12 @@ class WordsEncoder(ColumnEncoder):
         return result.float()
 
     def graph_inputs(self, table: Table, context: Context) -> dict[str, Tensor]:
-        return {self.name: self.values(table, context).long()}
+        """Two places wide at least, since a tracer takes a width of 1 for fixed."""
+        return {self.name: nn.functional.pad(self.values(table, context).long(), (0, 1), value=len(self.terms))}
 
     def examples(self) -> list[str]:
-        return [(str if self.tags else " ".join)(self.terms[start::7][: 3 * start]) for start in range(7)] + ["xyzzy"]
+        some = [self.terms[:3], *(self.terms[start::7][: 3 * start] for start in range(7)), ["xyzzy"]]
+        return [str(terms) if self.tags else " ".join(terms) for terms in some]
 
     def for_export(self) -> dict[str, Any]:
         return {"words": {"pattern": WORD.pattern, "most": MOST_WORDS}}

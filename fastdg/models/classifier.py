@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fastdg._shared._numeric import FAR_FROM_ZERO, widest
+
 
 class Outputs(NamedTuple):
     """What a model gives a training step."""
@@ -21,6 +23,7 @@ class Classifier(nn.Module):
     Attributes:
         classes: the class that each output stands for. `fit` sets it, unless it is set already.
         label_scaling: only after regression, the mean and deviation that `forward` puts back into the outputs.
+            They and the outputs are float64 for a target that lies far from zero, such as a Unix time.
         class_offsets: only where a class is rare, what is added to the logits before the largest is taken as the class.
         task_weight: multiplies the method's loss terms, for a model that sets them against terms of its own.
     """
@@ -46,7 +49,8 @@ class Classifier(nn.Module):
     def scale_outputs(self, mean: Tensor, deviation: Tensor) -> None:
         """Let the head learn a regression's standardised targets, while `forward` answers in their own units."""
         like = next(self.parameters())
-        dtype = torch.promote_types(like.dtype, torch.float32)
+        is_far = mean.dtype == torch.float64 and bool((mean.abs() > FAR_FROM_ZERO * deviation).any())
+        dtype = torch.promote_types(like.dtype, widest(like.device) if is_far else torch.float32)
         self.register_buffer("label_scaling", torch.stack([mean, deviation]).to(like.device, dtype))
 
     def set_threshold(self, offsets: Tensor) -> None:

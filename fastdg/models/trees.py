@@ -44,6 +44,12 @@ class Trees(nn.Module):
             self.plant(*(weights[prefix + name] for name in ("columns", "thresholds", "leaves")))
         super()._load_from_state_dict(weights, prefix, *rest)
 
+    def splits_of(self, column: int) -> list[float]:
+        """The distinct thresholds at which some tree splits this column."""
+        columns, thresholds = self.columns[..., 1:], self.thresholds[..., 1:]
+        splits: list[float] = thresholds[(columns == column) & thresholds.isfinite()].unique().tolist()
+        return splits
+
     def forward(self, x: Tensor) -> Tensor:
         x, (rounds, outputs, _) = x.flatten(1).float(), self.leaves.shape
         if not x.is_cpu or torch.compiler.is_compiling() or is_traced(x):

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fastdg._shared._errors import InputError
 from fastdg._shared._random import generator_for
-from fastdg.data.dataset import unlabelled
 from fastdg.encoding.encoder import Context
 from fastdg.encoding.number import NumberEncoder
 from fastdg.encoding.table import TableEncoder
+from fastdg.models.trees import Trees
 from fastdg.reading.cells import Column, number_in
 from fastdg.reading.table import Table
 from fastdg.reading.task import Request
@@ -48,23 +49,28 @@ def inputs_of(encoder: TableEncoder, table: Table) -> dict[str, Tensor]:
     return {name: x for column in encoder.columns for name, x in column.graph_inputs(table, _context()).items()}
 
 
-def encoded(encoder: TableEncoder, table: Table) -> Tensor:
-    """By `predict`'s own route, with the numbers rounded as the graph's inputs are."""
-    numbers = [one for one in encoder.columns if isinstance(one, NumberEncoder)]
-    rounded = [Column(one.name, one.values(table, _context()).float().double().numpy()) for one in numbers]
-    columns = {column.header: column for column in (*(table[name] for name in encoder.headers()), *rounded)}
-    plain = [replace(one, percent=None) if isinstance(one, NumberEncoder) else one for one in encoder.columns]
-    samples = unlabelled(replace(table, columns=list(columns.values())))
-    return torch.from_numpy(replace(encoder, columns=plain).prepare(samples, _context()).x)
+def made_up_rows(encoder: TableEncoder, model: nn.Module | None = None) -> Table:
+    """They have gaps, wild numbers and unknown categories, and numbers on both sides of the splits of `model`."""
+    examples, start = {}, 0
+    forests = [part for part in model.modules() if isinstance(part, Trees)] if model else []
+    for one in encoder.columns:
+        if isinstance(one, NumberEncoder):
+            examples[one.name] = one.examples([_beside_splits(forests, place) for place in (start, start + 1)])
+        elif one.kind != "sentences":
+            examples[one.name] = one.examples()
+        start += one.shape[0]
+    rows, columns = max(MADE_UP_ROWS, *map(len, examples.values())), []
+    for name, cells in examples.items():
+        order = torch.randperm(rows, generator=generator_for(name))
+        columns.append(Column(name, np.resize(np.array(cells, object), rows)[order]))
+    return Table("the made-up rows", columns, np.arange(1, rows + 1), ",")
 
 
-def made_up_rows(encoder: TableEncoder) -> Table:
-    """They have gaps, wild numbers and unknown categories."""
-    columns = []
-    for one in (one for one in encoder.columns if len(one.headers()) == 1 and one.kind != "sentences"):
-        cells = np.resize(np.array(one.examples(), object), MADE_UP_ROWS)
-        columns.append(Column(one.name, cells[torch.randperm(MADE_UP_ROWS, generator=generator_for(one.name))]))
-    return Table("the made-up rows", columns, np.arange(1, MADE_UP_ROWS + 1), ",")
+def _beside_splits(forests: list[Trees], place: int) -> NDArray[np.float64]:
+    """A step or two of float32 below and above each threshold of this feature."""
+    splits = np.unique([split for trees in forests for split in trees.splits_of(place)])
+    step = 2e-7 * np.maximum(1, np.abs(splits))
+    return np.concatenate([splits - step, splits + step])
 
 
 def real_rows(encoder: TableEncoder, source: Any) -> Table | None:

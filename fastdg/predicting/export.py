@@ -8,29 +8,34 @@ from io import StringIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from fastdg._shared._errors import InputError
-from fastdg.encoding.encoder import Encoder
+from fastdg.data.dataset import unlabelled
+from fastdg.encoding.encoder import Context, Encoder
 from fastdg.encoding.image import ImageEncoder
 from fastdg.encoding.sentences import TOKENS
 from fastdg.encoding.table import TableEncoder
 from fastdg.models import Classifier
-from fastdg.models.blueprint import Blueprint
+from fastdg.models.blueprint import Blueprint, Frozen
 from fastdg.models.trees import Trees
 from fastdg.outputs import is_export, replacing, require_replaceable, with_parents
-from fastdg.predicting.columns import FromColumns, encoded, inputs_of, made_up_rows, real_rows
+from fastdg.predicting.columns import REAL_ROWS, FromColumns, inputs_of, made_up_rows, real_rows
 from fastdg.predicting.formats import FORMATS, Axes, Inputs, Texts
 from fastdg.predicting.pixels import FromDecoded
 
-FORMAT_VERSION = 2  # of the metadata
+FORMAT_VERSION = 3  # of the metadata
 # Each is a batch size and, for text, a number of tokens.
 TRACED = (2, 8)
 CHECKED = ((1, 512), (3, 1), (7, 13))
-ON_A_THRESHOLD = 0.03  # of the rows; rounding may send a row that lies on a split down its other side
-TOLERANCE = 1e-3  # as a share of the largest logit, or of a regression target's deviation
+# Of a row's largest logit, or of a regression's deviation. Two runtimes' sums part further in a deep backbone.
+TOLERANCE, DEEP_TOLERANCE = 1e-4, 1e-3
+ON_A_THRESHOLD = 0.03  # of the rows, whose float32 features another runtime may send down the other side of a split
+
+Predict = Callable[[Any], Tensor]  # the outputs behind `predict`'s answers, for inputs as an encoder has read them
 
 
 class Checked(NamedTuple):
@@ -51,6 +56,18 @@ class _TakingTokens(nn.Module):
         return outputs
 
 
+class _InFloat64(nn.Module):
+    """A regression's output has one type, whatever its target."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        outputs: Tensor = self.model(*inputs)
+        return outputs.double()
+
+
 class _Graph(NamedTuple):
     module: nn.Module
     traced: Inputs  # made up, since a file may keep them
@@ -68,18 +85,22 @@ def export(
     out: Path,
     asked: str | None,
     source: Any,
+    predict: Predict,
 ) -> Checked:
-    """`model` takes what `encoder` prepares. Unless the file gives its answers, raise and leave `out` as it was.
+    """`model` takes what `encoder` prepares. Unless the file answers as `predict` does, raise and leave `out` alone.
 
-    Both are changed, so pass copies. `source` has real rows of a table, if it can still be read.
+    Both are changed, so pass copies. `source` has real rows of a table or an array, if it can still be read.
     """
     format_name = _format_for(out, asked)
     file_format, metadata = FORMATS[format_name], encoder.for_export()
     _keep_what_predicts(model.cpu())
     with torch.no_grad():
-        graph = (
-            _of_table(model, encoder, source) if isinstance(encoder, TableEncoder) else _of(model, encoder, blueprint)
-        )
+        if isinstance(encoder, TableEncoder):
+            graph = _of_table(model, encoder, source, predict)
+        else:
+            graph = _with_real_rows(_of(model, encoder, blueprint), encoder, source, predict)
+    if objective == "regression":
+        graph = graph._replace(module=_InFloat64(graph.module).eval())
     file_format.require(sum(weight.nbytes for weight in graph.module.state_dict().values()))
     if not all(expected.isfinite().all() for *_, expected in graph.checks):
         raise InputError("the model gives NaN or infinity, so it is not exported")
@@ -93,7 +114,7 @@ def export(
     with _quietly(f"{blueprint.backbone} cannot be exported as {format_name}"):
         contents = file_format.write(_trace(graph), graph.axes, metadata)
         run = file_format.open(contents)
-    difference = max(_difference(run, *check, model) for check in graph.checks)
+    difference = max(_difference(run, *check, model, encoder) for check in graph.checks)
     require_replaceable(out, "an earlier export", is_export)
     with with_parents(out), replacing(out) as file:
         file.write(contents)
@@ -136,14 +157,30 @@ def _of(model: Classifier, encoder: Encoder, blueprint: Blueprint) -> _Graph:
     return _Graph(module, traced, dict.fromkeys(traced, free), checks, {})
 
 
-def _of_table(model: Classifier, encoder: TableEncoder, source: Any) -> _Graph:
-    made_up, real = made_up_rows(encoder), real_rows(encoder, source)
+def _with_real_rows(graph: _Graph, encoder: Encoder, source: Any, predict: Predict) -> _Graph:
+    """Of a model of arrays, if `source` can be read as its training data was."""
+    if encoder.kind != "array" or source is None:
+        return graph
+    try:
+        x = encoder.read(source, context := Context(later=True)).x
+        if not hasattr(x, "shape"):
+            return graph
+        rows = x[np.unique(np.linspace(0, x.shape[0] - 1, REAL_ROWS if x.ndim == 2 else 8).astype(int))]
+        inputs = torch.from_numpy(np.array(encoder.prepare(unlabelled(rows), context).x[:], np.float32, order="C"))
+    except (InputError, OSError):
+        return graph
+    return graph._replace(checks=[*graph.checks, ({"x": inputs}, Texts(), predict(rows))], real_rows=len(inputs))
+
+
+def _of_table(model: Classifier, encoder: TableEncoder, source: Any, predict: Predict) -> _Graph:
+    made_up, real = made_up_rows(encoder, model), real_rows(encoder, source)
     strings = {column.name: known for column in encoder.columns if (known := column.known_strings())}
     checks = [
-        (inputs_of(encoder, rows), {name: rows[name].texts() for name in strings}, model(encoded(encoder, rows)))
+        (inputs_of(encoder, rows), {name: rows[name].texts() for name in strings}, predict(rows))
         for rows in filter(None, (made_up.at([0]), made_up, real))
     ]
-    module, traced = FromColumns(encoder, model).cpu().eval().requires_grad_(False), checks[1][0]
+    module = FromColumns(encoder, model).cpu().eval().requires_grad_(False)
+    traced = inputs_of(encoder, made_up_rows(encoder))
     axes = {name: {0: "batch"} for name in traced}
     for name in (name for name, x in traced.items() if x.dim() == 2 and not x.is_floating_point()):
         axes[name][1] = "tokens" if name in TOKENS else f"terms of {name}"
@@ -166,19 +203,29 @@ def _trace(graph: _Graph) -> ExportedProgram:
 
 
 def _difference(
-    run: Callable[[Inputs, Texts], Tensor], inputs: Inputs, texts: Texts, expected: Tensor, model: Classifier
+    run: Callable[[Inputs, Texts], Tensor],
+    inputs: Inputs,
+    texts: Texts,
+    expected: Tensor,
+    model: Classifier,
+    encoder: Encoder,
 ) -> float:
     failure = f"the export was not kept: for a batch of {len(expected)}, it"
     with _quietly(f"{failure} fails"), torch.no_grad():
         found = run(inputs, texts)
     if found.shape != expected.shape:
         raise InputError(f"{failure} gives the shape {list(found.shape)}, and the model {list(expected.shape)}")
-    is_regression = hasattr(model, "label_scaling")
-    scale = model.get_buffer("label_scaling")[1] if is_regression else expected.abs().max()
+    mean, deviation = model.get_buffer("label_scaling") if hasattr(model, "label_scaling") else (0, 1)
+    scale = deviation * ((expected - mean) / deviation).abs().amax(1, keepdim=True).clamp(min=1)
     rounding = 4 * torch.finfo(expected.dtype).eps * expected.abs()  # A target's mean may dwarf its deviation.
+    parts = [*model.modules(), *encoder.networks()]
+    is_frozen, has_trees = (any(isinstance(part, kind) for part in parts) for kind in (Frozen, Trees))
+    columns = encoder.columns if isinstance(encoder, TableEncoder) else []
+    has_float32_sums = is_frozen or any(one.kind == "words" and vars(one)["precision"] == "float32" for one in columns)
+    tolerance = DEEP_TOLERANCE if is_frozen or len(encoder.shape) != 1 else TOLERANCE
     errors = (found - expected).abs()
-    has_trees = any(isinstance(part, Trees) for part in model.modules())
-    if (~(errors <= TOLERANCE * scale + rounding)).any(1).sum() > has_trees * round(ON_A_THRESHOLD * len(errors)):
+    allowed = round(ON_A_THRESHOLD * len(errors)) if has_trees and has_float32_sums else 0
+    if (~(errors <= tolerance * scale + rounding)).any(1).sum() > allowed:
         raise InputError(f"{failure} differs from the model by {float(errors.max()):.3g}")
     return float(errors.max())
 

@@ -4,7 +4,7 @@ import copy
 import os
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from fastdg._shared._errors import InputError
+from fastdg._shared._errors import InputWarning as InputWarning
 from fastdg._shared._threads import held
-from fastdg.data.dataset import unlabelled
+from fastdg.data.dataset import DomainDataset, unlabelled
 from fastdg.data.runtime import Runtime
 from fastdg.encoding.encoder import Context, Encoder
 from fastdg.encoding.frozen import FrozenEncoder
@@ -34,10 +35,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Place = str | os.PathLike[str]
-
-
-class InputWarning(UserWarning):
-    """Something in the inputs that is answered, and that their owner should know of."""
 
 
 @dataclass(eq=False)
@@ -101,10 +98,8 @@ class Predictor:
             samples = self.encoder.prepare(unlabelled(later.x), context) if len(later.names) else None
             if not samples:
                 raise InputError("found nothing to predict for in the inputs")
-            embedded = self.encoder.embed(samples, context)
-            with held(self.module, runtime.device):
-                # Left in training mode, it would be put back into it while another thread was still using it.
-                batches = infer(self.module.eval(), embedded, runtime)
+            with closing(self._outputs(samples, context)) as computed:
+                batches: Iterator[Tensor] = computed
                 if limits is not None:
                     batches = iter([outputs := torch.cat([*batches]).cpu().double().reshape(len(samples), -1)])
                 values = np.concatenate([self._answers(some, probabilities) for some in batches])
@@ -131,6 +126,12 @@ class Predictor:
         answers.columns = pd.Index(headers)
         return answers
 
+    def _outputs(self, samples: DomainDataset, context: Context) -> Generator[Tensor, None, None]:
+        embedded = self.encoder.embed(samples, context)
+        with held(self.module, context.runtime.device):
+            # Left in training mode, it would be put back into it while another thread was still using it.
+            yield from infer(self.module.eval(), embedded, context.runtime)
+
     def _answers(self, outputs: Tensor, probabilities: bool) -> np.ndarray:
         """The class and its probability; or each target's value; or each label's probability."""
         outputs = outputs.cpu().double().reshape(len(outputs), -1)
@@ -143,7 +144,7 @@ class Predictor:
     def export(self, path: Place, format: str | None = None, *, data: Any = None) -> Checked:
         """Write one file that runs without fastdg. `format` is "onnx" or "pt2", and by default as the path ends.
 
-        A table's file is checked on rows of `data`, a path or a DataFrame, and by default on the training file's.
+        A model of tables or arrays is checked on rows of `data`, and by default on the training file's.
         """
         if self.blueprint.backbone is None:
             raise InputError("only your code knows this model's inputs; pass it to torch.export.export yourself")
@@ -158,7 +159,15 @@ class Predictor:
             for module in (self.module, *self.encoder.networks()):
                 stack.enter_context(held(module))
             model, encoder = copy.deepcopy((self.whole(), encoder))
-        return export(model, blueprint, self.blueprint.objective, encoder, out, format, source)
+        return export(model, blueprint, self.blueprint.objective, encoder, out, format, source, self._in_float32)
+
+    def _in_float32(self, x: Any) -> Tensor:
+        """The outputs behind `predict`'s answers on the CPU, with no backbone in bfloat16."""
+        with held(self.module):
+            runtime = Runtime.alone(self.module, "cpu", "float32", 0)
+        context = Context(runtime=runtime, later=True, exact=True)
+        with closing(runtime.loader):
+            return torch.cat([*self._outputs(self.encoder.prepare(unlabelled(x), context), context)])
 
     def whole(self) -> Classifier:
         """The module, with any frozen backbone in front of it."""

@@ -67,6 +67,7 @@ class Cells(NamedTuple):
         if not self.words.any():
             return self
         limits = each_distinct(lambda word: number_in(word.lstrip("<>=\u2264\u2265 "), mark), self.words, float)
+        limits[np.isinf(limits)] = np.nan
         return Cells(np.fmin(self.numbers, limits), np.where(np.isnan(limits), self.words, ""))
 
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from fastdg._shared._errors import InputError
 from fastdg.data.labels import MOST_CLASSES, likely_objective
-from fastdg.reading.cells import FLAGS, Cells, Column, marks_for_gaps
+from fastdg.reading.cells import FLAGS, Cells, Column, in_both_precisions, marks_for_gaps, number_in
 from fastdg.reading.names import MISSING, as_classes, joined, rival_spellings
 from fastdg.reading.table import Table
 from fastdg.reading.task import Request
@@ -58,17 +58,16 @@ def _cells(table: Table, column: Column, training: NDArray[np.bool_], request: R
         raise InputError(f"the label {column.header!r} of {table.name} holds lists; give each output a column")
     cells = column.read(request.decimal or table.decimal_mark(column))
     known = np.sort(cells.numbers[training & ~np.isnan(cells.numbers)])
-    if request.gaps is not None or request.encoding_version:
-        return cells
-    # A class may well be numbered 99.
-    marks = [mark for mark in marks_for_gaps(known) if mark < 0 or mark > 999 or len(np.unique(known)) > FEW_CLASSES]
+    marks = in_both_precisions(number_in(gap, ".") for gap in request.gaps or ())
+    if request.gaps is None and not request.encoding_version:  # A class may well be numbered 99.
+        marks = [mark for mark in marks_for_gaps(known) if not 0 <= mark <= 999 or len(np.unique(known)) > FEW_CLASSES]
     if (marked := np.isin(cells.numbers, marks)).any():
         table.notes.append(note_on_marks(column.header, cells.numbers[marked]))
     return cells._replace(numbers=np.where(marked, np.nan, cells.numbers))
 
 
 def note_on_marks(header: str, found: NDArray[np.float64]) -> str:
-    marks = " and ".join(f"{mark:.15g}" for mark in np.unique(found))
+    marks = " and ".join(f"{mark:.{7 if mark % 1 else 15}g}" for mark in np.unique(found))
     return f"the column {header!r} has {marks} in {len(found)} row(s), taken as gaps; --missing-values overrides that"
 
 

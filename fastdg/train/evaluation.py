@@ -62,7 +62,8 @@ def observe(model: Classifier, data: DomainDataset, runtime: Runtime, detail: bo
         done = runtime.ranks.span(len(data)).start
         for outputs in infer(model, data, runtime):
             samples = slice(done, done := done + len(outputs))
-            columns = {"targets": objective.targets(data.labels[samples]), "keep": chosen[samples].nonzero()[:, 0]}
+            labels = objective.targets(data.labels[samples]) if unit is None else data.labels[samples].to(unit.dtype)
+            columns = {"targets": labels, "keep": chosen[samples].nonzero()[:, 0]}
             targets, keep = send_together(columns, outputs.device).values()
             logits = (
                 outputs[keep].unsqueeze(-1).flatten(1)[:, :: -(-len(data.classes) // MOST_LOGITS)].clone()

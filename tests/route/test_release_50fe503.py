@@ -45,7 +45,8 @@ def test_an_export_has_every_entry_that_it_had(name):
         (entry,) = (entry for entry in archive.namelist() if entry.endswith("fastdg.json"))
         now, old = stored(archive.extract(entry)), stored(OLD / f"{name}.exported.json")
     assert old.keys() <= now.keys()
-    assert all(now[key] == old[key] for key in ("classes", "objective", "inputs"))
+    assert all(now[key] == old[key] for key in ("classes", "objective"))
+    assert repr(now["inputs"]).replace("float64", "float32") == repr(old["inputs"]).replace("float64", "float32")
 
 
 @pytest.mark.parametrize("name", RECORDED["STOPPED"])
