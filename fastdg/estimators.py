@@ -15,7 +15,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, column_or_1d, validate_data
 from typing_extensions import Self
 
-from fastdg._shared._errors import InputError
+from fastdg._shared._errors import InputError, InputWarning
 from fastdg.experiment import Experiment
 from fastdg.outputs import BEST, MODEL, RECORD, ROLES, OutputFolder, json_line
 from fastdg.predicting import Predictor
@@ -29,6 +29,7 @@ from fastdg.tuning import search
 class _Searching(BaseEstimator):
     __metadata_request__fit = {"groups": True}  # noqa: RUF012
     _objective: str
+    id_column: str | int | None = None  # A pickle may lack it.
 
     def __init__(
         self,
@@ -38,8 +39,10 @@ class _Searching(BaseEstimator):
         *,
         learners: Sequence[str] | None = None,
         jobs: int | None = 1,
+        id_column: str | int | None = None,
     ) -> None:
         self.minutes, self.trials, self.seed, self.learners, self.jobs = minutes, trials, seed, learners, jobs
+        self.id_column = id_column
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """`groups` has each row's domain."""
@@ -56,10 +59,20 @@ class _Searching(BaseEstimator):
         source = frame.assign(**{headers[role]: values for role, values in roles.items()})
         data = {"source": source, "objective": self._objective, "cache": False}
         data |= {f"{role}_column": header for role, header in headers.items()}
-        settings = self.get_params()
+        settings, notes = self.get_params(), list[str]()
+        if (name := settings.pop("id_column")) is not None:
+            data["id_column"] = name if isinstance(name, str) else frame.columns[name]
+
+        def tell(kind: str, value: Any) -> None:
+            if kind == "note" and value not in notes:
+                notes.append(value)
+                warnings.warn(value, InputWarning, stacklevel=4)
+
         experiment = Experiment(data, training={"seed": settings.pop("seed")})
         with tempfile.TemporaryDirectory() as folder:
-            self.search_ = search(experiment, folder, **settings)
+            self.search_ = search(experiment, folder, tell=tell, **settings)
+            for note in self.search_["notes"]:
+                tell("note", note)
             if self.search_["best"]["error"]:
                 raise InputError(self.search_["best"]["error"])
             self._files = {file.name: file.read_bytes() for file in Path(folder, BEST).iterdir() if file.is_file()}
@@ -113,8 +126,11 @@ class _Searching(BaseEstimator):
 class DomainClassifier(ClassifierMixin, _Searching):
     """`fastdg.search` as a scikit-learn classifier. `fit(X, y, groups=domains)` takes a frame or a 2-D array.
 
+    Each of the search's notes is a warning.
+
     Args:
         minutes, trials, learners, jobs: as `search` takes them.
+        id_column: the name or place of a column that is no feature, and whose rows stay on one side of every split.
 
     Attributes:
         search_: what `search` returned, with the `winner` and the `expectation` for a new domain.

@@ -66,7 +66,7 @@ def cases_for(experiment: Experiment, task: Encoded, rows: int, labels: int) -> 
         for domain in _largest(scored, -(-DOMAINS // len(folds))):
             some = domain.subset(torch.randperm(len(domain), generator=generator_for("case"))[: SHOWN + SCORED])
             whole = Rows.of(source, source.vectors_of(some), torch.arange(len(some)), source.standardised(some.labels))
-            domains.append((source, whole, some.strata))
+            domains.append((source, whole, some.strata, some.units if labels and some.units_bind_inner_folds else None))
     repeats = 1 if rows > 500 and labels not in range(1, 500) else max(1, CASES // max(1, len(domains)))
     return [
         case
@@ -84,10 +84,20 @@ def _largest(data: DomainDataset, most: int) -> list[DomainDataset]:
 
 
 def _cases(
-    source: Source, whole: Rows, strata: Tensor | None, domain: int, repeat: int, rows: int, labels: int
+    source: Source,
+    whole: Rows,
+    strata: Tensor | None,
+    units: Tensor | None,
+    domain: int,
+    repeat: int,
+    rows: int,
+    labels: int,
 ) -> Iterator[Case]:
     generator = generator_for("case", domain, repeat)
     order = torch.randperm(len(whole.points), generator=generator)
+    if units is not None:  # Labels come from half of the units first, so that the others are left to be scored.
+        present, units = units.unique(return_inverse=True)
+        order = order[(torch.randperm(len(present), generator=generator) % 2)[units[order]].argsort(stable=True)]
     variance = whole.labels.var(0).clamp(min=0.01) if source.objective == "regression" and len(order) > 1 else 1.0
     kinds = {AS_IT_IS: order}
     if strata is not None:
@@ -102,7 +112,10 @@ def _cases(
         shown = some[: min(rows, SHOWN)]
         known = min(round(labels * min(1, SHOWN / rows)) if labels > SHOWN // 2 else labels, len(some) // 2, len(shown))
         partly = whole.at(shown)._replace(labelled=torch.arange(known), labels=whole.labels[shown[:known]])
-        yield Case(source, domain, kind, partly, whole.at(some[known:][-SCORED:]), variance)
+        rest = some[known:]
+        if units is not None and (is_new := ~torch.isin(units[rest], units[shown[:known]])).any():
+            rest = rest[is_new]  # Only a domain that is all one unit has none.
+        yield Case(source, domain, kind, partly, whole.at(rest[-SCORED:]), variance)
 
 
 def rehearsed_steps(cases: Sequence[Case], select: str, source: Source, rows: Rows) -> list[dict[str, Any]]:

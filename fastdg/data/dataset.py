@@ -78,6 +78,7 @@ class DomainDataset:
         self.positions = torch.arange(len(x))
         self.benchmark: Benchmark | None = None
         self.units: Tensor | None = None  # equal for samples that no split may part, such as one patient's
+        self.units_bind_inner_folds = True  # those by which a learner chooses its own penalty or size
         self.classes, self.labels = encode_labels(objective, labels, len(x))
         self.domain_names, self.domains = encode_names("domains", domains, len(x))
         self._strata = None if strata is None else encode_names("strata", strata, len(x))[1]
@@ -119,6 +120,14 @@ class DomainDataset:
         """An id for each sample's pair of class and domain. Under other objectives, its stratum is its class."""
         classes = self.labels if self.objective == CLASSIFICATION.name else self.strata
         return self.domains if classes is None else classes * len(self.domain_names) + self.domains
+
+    def inner_folds(self) -> Tensor:
+        """What a linear fit holds out in turn: domains, with each unit in one of its own; or else the units."""
+        if self.units is None or not self.units_bind_inner_folds:
+            return self.domains
+        _, firsts, units = np.unique(self.units.numpy(), return_index=True, return_inverse=True)
+        homes = self.domains[firsts[units]]
+        return homes if len(homes.unique()) > 1 else self.units
 
     def subset(self, keep: Tensor | slice) -> DomainDataset:
         """The samples that a mask, indices or a slice pick, sharing this data set's inputs."""

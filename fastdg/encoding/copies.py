@@ -1,7 +1,5 @@
 """Samples that a model would be scored on after it had learnt them: copies, and other rows of the same id."""
 
-import os
-from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -9,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdg.data.dataset import is_sparse
-from fastdg.data.decoded import file_digests
+from fastdg.data.copies import content_keys
 from fastdg.data.images import ImageFiles
 from fastdg.data.sampling import joined_units
 from fastdg.encoding.encoder import Context, Encoder
 from fastdg.reading.table import Table
 from fastdg.reading.task import Task
 
+EXACT = "also training samples"
 FEWEST = 20  # distinct samples; of fewer, as of a few flags, repeats are no news
 BY_CHANCE = 0.05  # Where this share of the samples recur within their domains, they recur between domains too.
 
@@ -50,14 +48,12 @@ def without_copies(task: Task, encoder: Encoder, context: Context) -> Task:
             continue
         left_out = {}
         if keys is not None:
-            left_out["also training samples"] = torch.isin(keys[part.positions], keys[train.positions])
+            left_out[EXACT] = torch.isin(keys[part.positions], keys[train.positions])
         if part.units is not None and task.train.units is not None:
             if (seen := torch.isin(part.units, task.train.units)).all():
-                context.notes.append(
-                    f"every {word} row shares its id with a training row, so its score is of known ids"
-                )
+                context.notes.append(f"every {word} row has an id or near-copy in training, so its score is of those")
             else:
-                left_out["of an id that training has"] = seen
+                left_out["of an id that training has, or near-copies"] = seen & ~left_out.get(EXACT, seen & False)
         for why, some in left_out.items():
             skipped[f"{word} samples that are {why}"] = [_name(train.x, row) for row in part.positions[some].tolist()]
         if left_out:
@@ -68,8 +64,6 @@ def without_copies(task: Task, encoder: Encoder, context: Context) -> Task:
 
 def _keys(x: Any, headers: list[str], task: Task) -> Tensor | None:
     """For each item of `x`, an id that only its copies share."""
-    rows = torch.cat([part.positions for part in task.parts().values()]).unique().tolist()
-    contents: Any
     if isinstance(x, Table):
         columns = [x[header] for header in headers] or x.columns
         same = np.zeros(len(x), np.int64)
@@ -77,22 +71,7 @@ def _keys(x: Any, headers: list[str], task: Task) -> Tensor | None:
             if (same := np.unique(same * (len(x) + 1) + column.codes + 1, return_inverse=True)[1]).max() == len(x) - 1:
                 break
         return torch.from_numpy(same)
-    if isinstance(x, ImageFiles):
-        sizes = {row: os.path.getsize(x.paths[row]) for row in rows}
-        counts = Counter(sizes.values())
-        alike = [row for row, size in sizes.items() if counts[size] > 1]
-        contents = (sizes | dict(zip(alike, file_digests([x.paths[row] for row in alike]), strict=True))).values()
-    elif isinstance(x, np.ndarray):
-        contents = (hash(x[row].tobytes()) for row in rows)
-    elif is_sparse(getattr(x, "array", None)):
-        parts = (slice(*x.array.indptr[row : row + 2]) for row in rows)
-        contents = (hash((x.array.indices[part].tobytes(), x.array.data[part].tobytes())) for part in parts)
-    else:
-        return None
-    first: dict[object, int] = {}
-    keys = torch.arange(len(x))
-    keys[rows] = torch.tensor([first.setdefault(content, row) for row, content in zip(rows, contents, strict=True)])
-    return keys
+    return content_keys(x, torch.cat([part.positions for part in task.parts().values()]).unique().tolist())
 
 
 def _name(x: Any, row: int) -> str:

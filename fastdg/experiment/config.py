@@ -14,7 +14,7 @@ from fastdg.outputs import CONFIG, METRICS, RESULTS, read_json, require_free, re
 from fastdg.reading.table_files import is_frame
 from fastdg.train.checkpoint import read_checkpoint
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SECTIONS = ("data", "model", "method", "training")
 
 Config = dict[str, dict[str, Any]]

@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from fastdg._shared._errors import InputError
+from fastdg._shared._errors import InputError, warn_of_losses
 from fastdg.encoding.encoder import Context
 from fastdg.encoding.kinds import encoded
 from fastdg.experiment.config import as_yaml, read_config, stored_config
@@ -15,7 +15,7 @@ from fastdg.experiment.setup import Setup
 from fastdg.outputs import replacing
 from fastdg.reading.roles import ROLES
 from fastdg.reading.sources import read
-from fastdg.reading.task import Request, Task
+from fastdg.reading.task import Request, Task, skipped_notes
 from fastdg.train.run import Callback
 
 
@@ -46,7 +46,7 @@ class Experiment(Setup):
     def run(
         self, out: str | os.PathLike[str], *, resume: bool = False, callbacks: Iterable[Callback] = ()
     ) -> dict[str, Any]:
-        """Train and test, write the run's files to `out`, and return the results. Nothing is printed.
+        """Train and test, write the run's files to `out`, and return the results. It warns of what it leaves out.
 
         With `resume` it continues the run in `out`, if there is one, and takes from it whatever is left out here.
         Each of `callbacks` gets each epoch's record as it is made.
@@ -54,6 +54,7 @@ class Experiment(Setup):
         folder = Path(out).expanduser()
         experiment = self.over(stored_config(folder)) if resume else self
         with closing(prepare(experiment, callbacks=callbacks)) as job:
+            warn_of_losses(job.notes)
             job.run.open(folder, resume)
             return job.finish()
 
@@ -80,4 +81,6 @@ def read_data(
     settings |= {f"{role}_column": header for role, header in (columns or {}).items()}
     settings |= {"source": source, "class_map": [f"{old}={new}" for old, new in (class_map or {}).items()]}
     setup = Setup({"check_inputs": False} | settings)
-    return encoded(read(request := Request(**setup.data)), setup.model, Context(request))
+    task = encoded(read(request := Request(**setup.data)), setup.model, Context(request))
+    warn_of_losses(task.notes + skipped_notes(task.skipped))
+    return task

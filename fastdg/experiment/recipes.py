@@ -254,7 +254,7 @@ def _gain(data: DomainDataset, by_pieces: bool) -> float:
         targets = sample.labels.reshape(len(x), -1).double()
         targets = (targets - targets.nanmean(0)).nan_to_num()
         targets = targets / targets.std(0, correction=0).clamp(min=1e-12)
-    columns = x, targets, sample.domains
+    columns = x, targets, sample.inner_folds()
     return cached(lambda: gain_of_curves(*columns, by_pieces), "curved", by_pieces, *columns)
 
 

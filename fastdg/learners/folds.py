@@ -46,8 +46,10 @@ def folds_of(
     return folds
 
 
-def held_out_masks(data: DomainDataset, folds: int) -> list[Tensor]:
-    return [held for train, held in _pairs(data, folds) if held.any() and train.any()]
+def held_out_masks(data: DomainDataset, folds: int) -> list[tuple[Tensor, Tensor]]:
+    """Of what trains and what is held out, in a learner's own folds."""
+    pairs = ((train, held) for train, held in _pairs(data, folds) if held.any() and train.any())
+    return [(train if data.units_bind_inner_folds else ~held, held) for train, held in pairs]
 
 
 def _pairs(data: DomainDataset, folds: int) -> list[tuple[Tensor, Tensor]]:

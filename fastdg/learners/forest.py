@@ -53,7 +53,7 @@ class Forest(Linear):
         data, rounds = self.method.data, self.parts.trees
         if rounds is None:
             some = data.subset(torch.arange(0, len(data), 1 + len(data) // OWN_ROWS))
-            folds = [self._boosters(some.subset(~held), some.subset(held)) for held in held_out_masks(some, OWN_FOLDS)]
+            folds = [self._boosters(some.subset(a), some.subset(b)) for a, b in held_out_masks(some, OWN_FOLDS)]
             rounds, scale = best_rounds(folds, self._centre(), self.watch) if folds else (FEW_ROUNDS, 1.0)
             self.calibration = self.calibration if self.calibration != 1 else scale
         boosters = self._boosters(data, None)

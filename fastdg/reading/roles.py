@@ -17,6 +17,7 @@ ROLES = {
     "label": ("label", "y", "class", "target"),
     "domain": ("domain", "env", "environment", "place"),
     "object": ("object",),
+    "id": (),
     "split": ("split",),
     "text": ("text", "sentence"),
     "smiles": ("smiles",),

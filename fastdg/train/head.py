@@ -35,7 +35,7 @@ def start_head(model: Classifier, data: DomainDataset, runtime: Runtime) -> floa
         raise FloatingPointError("the features hold NaN or infinity before any training; look for NaN in the inputs")
     objective, width = OBJECTIVES[data.objective], features.shape[1]
     taken = getattr(getattr(model.featurizer, "backbone", None), "linear_width", width)
-    columns = features[:, :taken].contiguous(), objective.targets(sample.labels), sample.domains
+    columns = features[:, :taken].contiguous(), objective.targets(sample.labels), sample.inner_folds()
 
     def fitted() -> tuple[Head, float]:
         with torch.enable_grad():

@@ -38,7 +38,7 @@ from fastdg.tuning.engine import Engine, Plan, Request
 from fastdg.tuning.grid import Columns, find_columns, folder_name, one_run, run_folder, stored_recipe
 from fastdg.tuning.spaces import LINEAR, Methods, linear_baseline, variants_of
 from fastdg.tuning.standings import Run, rows_of
-from fastdg.tuning.study import Study, Tell, metric_of, published, rule_for
+from fastdg.tuning.study import Study, Tell, metric_of, published, rule_for, tell_losses
 from fastdg.tuning.tables import write_tables
 from fastdg.tuning.work import SUPERSEDED, Outline, finished, score, survey, train
 
@@ -58,7 +58,7 @@ def compare(
     baseline: bool = True,
     jobs: int | None = 1,
     slurm: Mapping[str, Any] | None = None,
-    tell: Tell = lambda kind, value: None,
+    tell: Tell = tell_losses,
 ) -> dict[str, Any]:
     """Train each method with each domain held out, for each seed. Write the tables to `out` and return `compare.json`.
 
@@ -74,7 +74,8 @@ def compare(
         metrics: those to tabulate. By default the objective's usual one, and for classes the worst group's accuracy.
         baseline: whether to add a row for a linear model.
         jobs, slurm: as `search` takes them.
-        tell: gets `("note", text)`, `("start", run)`, `("trial", record)` and `("end", run)`. Nothing is printed.
+        tell: gets `("note", text)`, `("start", run)`, `("trial", record)` and `("end", run)`.
+            By default, what is left out is a warning.
     """
     folder = Path(out).expanduser()
     _check(seeds, trials, selection)

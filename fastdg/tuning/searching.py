@@ -35,7 +35,7 @@ from fastdg.tuning.engine import Engine
 from fastdg.tuning.final import deliver
 from fastdg.tuning.order import OrderedStudy
 from fastdg.tuning.spaces import LINEAR, Methods, variants_of
-from fastdg.tuning.study import Study, Tell, metric_of, published, rule_for
+from fastdg.tuning.study import Study, Tell, metric_of, published, rule_for, tell_losses
 from fastdg.tuning.verdict import Verdict, summary_of, verdict_of
 from fastdg.tuning.work import SUPERSEDED, Outline, is_small, train
 
@@ -58,7 +58,7 @@ def search(
     selection: str | None = None,
     jobs: int | None = 1,
     slurm: Mapping[str, Any] | None = None,
-    tell: Tell = lambda kind, value: None,
+    tell: Tell = tell_losses,
     started: float | None = None,
 ) -> dict[str, Any]:
     """Find the model that does best in held-out training domains, train it in `out/best`, and return `search.json`.
@@ -77,7 +77,8 @@ def search(
         selection: "held-out-domain", the default where two domains train; "forward"; or "in-domain".
         jobs: how many trials run at once, each in a process. None suits the machine.
         slurm: submitit's settings, such as `{"partition": "gpu", "gpus_per_node": 1}`, to run trials as Slurm jobs.
-        tell: gets `("note", text)`, and `("trial", record)` as each ends. Nothing is printed.
+        tell: gets `("note", text)`, and `("trial", record)` as each ends.
+            By default, what is left out is a warning.
         started: the `time.time()` from which the minutes count, if that is before this call.
     """
     started, folder = started or time.time(), Path(out).expanduser()
@@ -99,6 +100,8 @@ def search(
 
     with closing(Engine(folder, "search", jobs, slurm)) as engine:
         before_embedding, notes, lora = time.time(), list[str](), Config()
+        reading = migrations.reading_of(engine.agreed)
+        asked, experiment = {name: one.over(reading) for name, one in asked.items()}, experiment.over(reading)
         if old := migrations.kept_from(engine.agreed):
             learners, asked, experiment = (
                 None,

@@ -10,7 +10,7 @@ from typing import Any
 
 from fastdg import migrations
 from fastdg._shared._digest import digest
-from fastdg._shared._errors import InputError
+from fastdg._shared._errors import InputError, warn_of_losses
 from fastdg.experiment import Experiment
 from fastdg.learners.folds import FORWARD, HELD_OUT, IN_DOMAIN
 from fastdg.objectives import merit
@@ -23,6 +23,11 @@ from fastdg.tuning.work import OUT_OF_TIME, REFUSED, STOPPED, Outline, Try, outc
 ROUND = 8  # trials, or half as many as there have been if that is more
 
 Tell = Callable[[str, Any], object]  # gets the kind of an event, and what there is to say of it
+
+
+def tell_losses(kind: str, value: Any) -> None:
+    """Where nobody listens, what was left out is still a warning."""
+    warn_of_losses([value] if kind == "note" else [], stacklevel=4)
 
 
 @dataclass(kw_only=True)
@@ -157,7 +162,8 @@ class Study:
         """A trial's key in the journal, and the one that an older release gave it."""
         outline, resolved = self.outline, self.outline.resolved[method].to_dict()
         more = [self.most_rows, self.by_loss] if self.answers else []
-        key = digest(outline.identities[method], experiment.without_incidentals(), self.rule, number, *more)
+        given = migrations.given_as_keyed(experiment.without_incidentals())
+        key = digest(outline.identities[method], given, self.rule, number, *more)
         if not outline.crcs:
             return key, None
         return key, migrations.trial_key(experiment.to_dict(), resolved, self.rule, outline.crcs, number)

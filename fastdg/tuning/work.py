@@ -99,7 +99,7 @@ def survey(
                     Experiment(**vars(job.experiment)),
                     digest(migrations.as_keyed(job.run.chosen), job.run.digests),
                 )
-                notes += job.notes if name != LINEAR else []
+                notes += job.notes if name != LINEAR or len(variants) == 1 else []
             del job
         except InputError as error:
             refused[name] = str(error)

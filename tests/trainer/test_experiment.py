@@ -76,7 +76,7 @@ def test_a_config_repeats_its_run_and_flags_override_it():
     assert list(results("a")["splits"]["val"]["domains"]) == ["art"]
     assert list(results("a")["splits"]["train"]["domains"]) == ["photo", "sketch"]
     config = yaml.safe_load(Path("a/config.yaml").read_text())
-    assert config["format_version"] == 2 and config["model"]["backbone"] == "adapter"
+    assert config["format_version"] == 3 and config["model"]["backbone"] == "adapter"
     assert config["training"].items() >= {"lr": 3e-3, "weight_decay": 0.1, "average_weights": "swad"}.items()
     assert run("train --config a/config.yaml --out b") == 0
     assert same_weights("a", "b") and Path("a/config.yaml").read_text() == Path("b/config.yaml").read_text()
