@@ -40,7 +40,7 @@ def read_new(inputs: Any, given: Any, encoder: Encoder, task: Encoded, context: 
     samples = encoder.prepare(unlabelled(later.x), context) if len(later.names) else None
     if not samples:
         raise InputError("the new data is empty")
-    table = _labels_in(inputs, later, task) if given is None else _as_table(given)
+    table = _labels_in(inputs, later, task, context.request.encoding) if given is None else _as_table(given)
     if table is not None and len(table) != len(later.names):
         raise InputError(f"there are {len(table)} labels for {len(later.names)} samples")
     if table is None:
@@ -62,7 +62,7 @@ def _as_table(values: Any) -> Table:
     return Table("the labels", cells, np.arange(1, len(values) + 1))
 
 
-def _labels_in(inputs: Any, later: Later, task: Encoded) -> Table | None:
+def _labels_in(inputs: Any, later: Later, task: Encoded, encoding: str | None) -> Table | None:
     """In the columns that training had them in, in an `.npz`'s `y`, in a list, or as the names of images' folders."""
     if later.table is not None:
         headers = [header for header, role in task.raw.columns.items() if role.startswith("a label")] or ["label"]
@@ -79,7 +79,7 @@ def _labels_in(inputs: Any, later: Later, task: Encoded) -> Table | None:
         names = {file.stem for file in path.iterdir()} if path.is_dir() else set(np.load(path).files)
         return _as_table(load_arrays(path, ("y",))["y"]) if "y" in names else None
     if path.suffix.lower() == ".txt" and all(isinstance(name, int) for name in task.train.classes):
-        return _as_table([line.number for line in lines_of(path, [])])  # Training took its lists' numbers too.
+        return _as_table([line.number for line in lines_of(path, [], encoding)])  # as training took its lists'
     if isinstance(later.x, ImageFiles) and task.train.objective == "classification":
         parents = [Path(str(name)).parent for name in later.names]
         folders = ["" if one == path or folded(one.name) in NO_CLASS else one.name for one in parents]

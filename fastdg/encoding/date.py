@@ -62,7 +62,7 @@ class DateEncoder(ColumnEncoder):
         seconds = _seconds(distinct, formats)
         if np.isnan(seconds).mean() > MOST_STRAYS or not np.ptp(known := seconds[~np.isnan(seconds)]):
             return None
-        if context.request.day_first is None and _swapped(formats[0]):  # Rows of any part may show the order.
+        if context.request.day_first is None and any(map(_swapped, formats)):  # Rows of any part may show the order.
             formats = _settled(_local(np.array(sorted(set(column.texts())), object)), column.header)
         years = known.astype("datetime64[s]").astype("datetime64[Y]").astype(int) + 1970
         last_year = _last_year(years) if "%y" in "".join(formats) else int(np.quantile(years, [0.01, 0.99]).mean()) + 50

@@ -66,7 +66,7 @@ def read_lists(files: list[Path], request: Request) -> Task:
     return listing.task(request)
 
 
-def lines_of(file: Path, notes: list[str], encoding: str | None = None) -> list[Line]:
+def lines_of(file: Path, notes: list[str], encoding: str | None) -> list[Line]:
     require_size(file, file.stat().st_size)
     lines = []
     for number, text in enumerate(decoded(file.read_bytes(), file, notes, encoding).split("\n"), 1):

@@ -60,6 +60,7 @@ class Request:
         None, "the frozen hf:NAME that joins TF-IDF for free text, or none (default: one that suits the language)"
     )
     decimal: Literal[".", ","] | None = setting(None, "a table's decimal mark (default: as its cells show)")
+    clip_numbers: bool = setting(False, "keep numbers near their training range, and count logarithms from zero")
     day_first: bool | None = setting(None, "whether 01/02/2024 is in February (default: as its column shows)")
     encoding: str | None = setting(None, "of a table or a list, such as cp1252 (default: UTF-8, or as detected)")
     objective: Literal["classification", "regression", "multilabel"] | None = setting(None, "(default: by the labels)")

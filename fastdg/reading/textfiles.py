@@ -33,7 +33,7 @@ def decoded(contents: bytes, path: Path, notes: list[str], encoding: str | None)
     with suppress(UnicodeError, LookupError):
         if "\0" not in (text := contents.decode(encoding or "utf-8")):
             return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(f"{path} is not text in {encoding or 'UTF-8'}; give its encoding with --encoding")
+    raise InputError(f"{path} is not text in {encoding or 'UTF-8'}, or holds a NUL; give its encoding with --encoding")
 
 
 def portable(path: str) -> str:
