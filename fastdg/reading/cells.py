@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdg.reading.names import MISSING, NARROW
+from fastdg.reading.names import MISSING
 
 GAP = re.compile(rf"(?i)|\?|na|-|\.|#NV|#N/D|{MISSING.pattern}")
 USUAL_GAPS = dict.fromkeys(("", "?", "NA", "N/A", "#N/A", "NULL"), "nan")
 FLAGS = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), 1.0)
 FLAGS |= dict.fromkeys(("false", "f", "no", "n", "off", "0"), 0.0)
-AS_ASCII = NARROW | {0x2212: 0x2D}  # and the minus
+AS_ASCII = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | {0x2212: 0x2D}  # East Asian keyboards, and the minus
 GROUPING = dict.fromkeys(map(ord, "\u2019\u00a0\u202f"), " ")
 OTHER_MARK = {".": ",", ",": "."}
 # Numbers that mark a gap, where they lie far outside a column's other values.

@@ -9,14 +9,13 @@ from fastdg._shared._errors import InputError
 from fastdg.data.dataset import Name
 
 ONE_DOMAIN = "all"  # the name of the domain, where the data gives none
-NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # from East Asian keyboards
 MANY = 8  # rows with one spelling
 MISSING = re.compile(r"#N/A|N/A|NaN|NULL|<NA>|#(REF|VALUE|NUM|DIV/0)!|#NAME\?|nan|\?|[Nn]/[Aa]")
 
 
 def folded(name: str) -> str:
-    """Case, full-width letters and macOS's way of writing accents do not make another name."""
-    return unicodedata.normalize("NFC", name).translate(NARROW).casefold()
+    """Case, and macOS's way of writing accents, do not make another name."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def joined(

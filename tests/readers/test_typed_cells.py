@@ -179,7 +179,7 @@ def test_a_hidden_sheet_is_passed_over_and_an_absurd_duration_is_named(absurd):
     assert "a duration is out of range" in refused("data t.xlsx")
 
 
-def test_a_label_in_full_width_letters_is_the_same_class():
+def test_a_label_in_full_width_letters_is_pointed_out():
     frame = frame_of(RNG.normal(size=ROWS))
     frame.loc[0, "label"] = "\uff55"
-    assert fastdg.read_data(frame).train.classes == ["u", "v"]
+    assert any("look alike" in note for note in fastdg.read_data(frame).notes)
