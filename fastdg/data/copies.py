@@ -21,7 +21,6 @@ FEWEST, CYCLE = 20, 64  # groups of near-copies; fewer than the second may be th
 MOST_COLUMNS, FEW_VALUES, KNOTS = 32, 10, 33
 PROBES, DEPTH, LINKS = 400, 128, 8  # rows whose surroundings are counted; the neighbours of each; those that are joined
 GAP, GROWTH = 1.5, 1.3  # Around near-copies, a radius so much wider holds at most so many times the rows.
-COARSE_GROWTH = 1.1  # Rounded values lie on a lattice, whose own shells are thin.
 WHOLE, CELL, PASSES = 20_000, 1500, 4  # More rows than the first are searched in cells, which are drawn several times.
 
 
@@ -150,11 +149,13 @@ def _radius(points: Tensor) -> float | None:
     ordered = distances.flatten().sort().values
     inner, outer = (torch.searchsorted(ordered, some, right=True) for some in (radii, GAP * radii))
     growth = torch.where(inner >= max(2 * FEWEST, len(distances) / 10), (outer + 1.5 * inner.sqrt()) / inner, torch.inf)
-    is_coarse = all(len(column.unique()) < len(column) / 4 for column in points[:: 1 + len(points) // 4000].T)
-    if growth.min() > (COARSE_GROWTH if is_coarse else GROWTH):
+    if growth.min() > GROWTH:
         return None
     radius = GAP * float(radii[growth <= growth.min() + 0.002].min())
-    # Whole numbers leave empty shells too, but then so do the same columns when each is shuffled.
+    # Rounded values leave empty shells too: within a few of their steps, or also when each column is shuffled.
+    gaps = [gap for column in points[:4000].T if len(gap := column.unique().diff())]
+    if radius < 3 * min(gap.quantile(0.1) for gap in gaps):
+        return None
     by_chance = (_probed(_shuffled(points), distances.shape[1])[1] <= radius).sum()
     return radius if by_chance < (distances <= radius).sum() / 4 else None
 
