@@ -31,10 +31,12 @@ OLD_ID = re.compile(r"(.*[\W_])?(?i:id|idx|index)|.*[a-z](Id|ID)|(?i:unnamed.*)"
 BY_CRC = " (by its CRC)"
 FOREST = "trees tree_rate leaves leaf_rows column_share random_splits"
 BY_HEADER = {"find_ids": "header"}  # Up to 50fe503, no near-copies were sought, and every counter was an id.
+AS_50FE503_READ: Values = BY_HEADER | {"clip_numbers": True}
 LATER_SETTINGS = {
     "data": (
         "id_column",
         "find_ids",
+        "clip_numbers",
         "decimal",
         "day_first",
         "encoding",
@@ -179,7 +181,7 @@ def config(sections: dict[str, Values], version: int, begun: bool) -> dict[str, 
     elif version == 1 and begun:
         data["encoding_version"] = OF_5F28A95
     if version < 3 and begun:
-        data |= BY_HEADER
+        data |= AS_50FE503_READ
     return sections
 
 
@@ -187,7 +189,7 @@ def config_of_run(flat: Values) -> dict[str, Values]:
     """c2c6c19 wrote no config.yaml, and its results or its checkpoint say what they can. A run of `fit` gives none."""
     if "backbone" not in flat or "learner" in flat:
         return {}
-    data = {"image_size": flat["image_size"], "augment": flat["augment"], **BY_HEADER}
+    data = {"image_size": flat["image_size"], "augment": flat["augment"], **AS_50FE503_READ}
     data["encoding_version"] = OF_5F28A95 if flat.get("stored_size") or not flat["image_size"] else FULL_DECODE
     if "data" in flat:  # Only a finished run says where its data was.
         data["source"] = flat["data"]
@@ -304,14 +306,16 @@ def kept_from(plan: Values) -> dict[str, Values] | None:
 
 
 def reading_of(plan: Values) -> dict[str, Values]:
-    """How the search in this plan finds its ids, where that is not as a new one would."""
+    """How the search in this plan finds its ids and takes its numbers, where that is not as a new one would."""
     first: dict[str, Values] = next(iter(plan.get("variants", {}).values()), {"data": {}})
-    return {"data": dict(BY_HEADER) if first["data"].get("find_ids") == "header" else {}}
+    return {"data": {name: old for name, old in AS_50FE503_READ.items() if first["data"].get(name) == old}}
 
 
 def given_as_keyed(given: dict[str, Values]) -> dict[str, Values]:
     """An experiment as it enters a trial's key, which what `config` wrote out does not change."""
-    return given | {"data": {name: value for name, value in given["data"].items() if {name: value} != BY_HEADER}}
+    return given | {
+        "data": {name: value for name, value in given["data"].items() if (name, value) not in AS_50FE503_READ.items()}
+    }
 
 
 def plan_fingerprint(task: Task, labels_only: bool) -> Values:

@@ -49,7 +49,7 @@ class ColumnEncoder(Encoder):
 
     def matrix(self, table: Table, context: Context) -> Tensor:
         values = self.values(table, context)
-        rows = max(1, BLOCK // (self.shape[0] * values.shape[1:].numel()))
+        rows = max(1, BLOCK // (self.shape[0] * (1 if values.is_floating_point() else values.shape[1:].numel())))
         return self.forward(values) if len(values) <= rows else torch.cat([*map(self.forward, values.split(rows))])
 
 

@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from fastdg.encoding.encoder import Context
 from fastdg.reading.cells import OTHER_MARK, Cells, Column, as_text, in_both_precisions, marks_for_gaps, number_in
 from fastdg.reading.table import Table
 from fastdg.reading.targets import note_on_marks
+from fastdg.reading.task import Request
 
 FEW_NUMBERS, ROWS_EACH = 32, 20  # Whole numbers, such as an hour, are categories too if there are so few.
 MOST_STRAYS = 0.2  # of a later column's cells, the share that may be words which training never saw
@@ -57,9 +57,8 @@ class NumberEncoder(ColumnEncoder):
         self.shape = [1 + bool(self.logarithm) + self.shows_gaps + len(self.categories)]
 
     @classmethod
-    def of(cls, table: Table, column: Column, cells: Cells, decimal: str, given: list[str] | None) -> "NumberEncoder":
-        """`given` are the user's own marks for gaps, if any."""
-        known = np.sort(cells.numbers[~np.isnan(cells.numbers)])
+    def of(cls, table: Table, column: Column, cells: Cells, decimal: str, request: Request) -> "NumberEncoder":
+        known, given = np.sort(cells.numbers[~np.isnan(cells.numbers)]), request.gaps
         marks = marks_for_gaps(known) if given is None else in_both_precisions(number_in(gap, ".") for gap in given)
         if not (marked := np.isin(known, marks)).all():
             known = known[~marked]
@@ -71,9 +70,9 @@ class NumberEncoder(ColumnEncoder):
             scale=scale,
             categories=[f"{number:.17g}" for number in _levels(known)],
             bounds=[low, high],
-            limits=limits,
+            limits=None if request.clip_numbers else limits,
             marks=marks,
-            origin=(origin := _origin(known)),
+            origin=(origin := 0.0 if request.clip_numbers else _origin(known)),
             logarithm=_logarithm(known - origin),
             shows_gaps=len(cells.numbers) - len(known) >= max(5, USUAL_GAPS * len(cells.numbers)),
             span=[float(known[0]), float(known[-1])],
@@ -112,27 +111,11 @@ class NumberEncoder(ColumnEncoder):
             parts.append(values == torch.tensor([*map(float, self.categories)], dtype=values.dtype))
         return torch.cat([part.float() for part in parts], 1) if parts[1:] else parts[0].float()
 
-    def graph_inputs(self, table: Table, context: Context) -> dict[str, Tensor]:
-        return {self.name: replace(self, marks=[]).values(table, context)}
-
-    def in_graph(self, *inputs: Tensor) -> Tensor:
-        marks = torch.tensor([math.inf, -math.inf, *self.marks], dtype=torch.float64)
-        return self.forward(torch.where((inputs[0][:, None] == marks).any(1), torch.nan, inputs[0]))
-
-    def examples(self, splits: Sequence[NDArray[np.float64]] = ()) -> list[str]:
-        numbers = [*self.mean + self.scale * np.concatenate([[-400, -1.1, -0.3, 0.2, 0.9, 400], *splits[:1]])]
-        if self.logarithm and splits:
-            logs = self.logarithm[3] + self.logarithm[4] * splits[1]
-            numbers += [*self.origin + np.sign(logs) * np.expm1(np.abs(logs)) * self.logarithm[0]]
-        edges = np.array([*self.marks, *(self.bounds or ()), *(self.limits or ()), *map(float, self.categories)])
-        numbers += [*edges, *np.nextafter(edges, -np.inf), *np.nextafter(edges, np.inf)]
-        return [f"{100 * number:.15f}%" if self.percent else f"{number:.17e}" for number in numbers] + [""]
-
     def _is_ordinary(self, column: Column) -> bool:
         """Whether it has only numbers within training's range, which need none of the checks."""
         if self.span is None or self.percent or not column.is_numeric or column.cells.ndim > 1:
             return False
-        low, high = np.clip(self.span, *self.bounds or self.span)
+        low, high = sorted([*self.span, *(self.bounds or self.span)])[1:3]  # where the two overlap
         is_within = low <= column.cells.min() and column.cells.max() <= high
         return is_within and not any(low <= mark <= high for mark in self.marks)
 

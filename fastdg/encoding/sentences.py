@@ -98,9 +98,6 @@ class SentenceEncoder(ColumnEncoder):
         about = self.inputs.inputs.for_export()
         return {"text": about.pop("preprocessing") | {"columns": self.names}} | about
 
-    def matrix(self, table: Table, context: Context) -> Tensor:
-        return self.forward(self.values(table, context))
-
     def networks(self) -> list[nn.Module]:
         return self.inputs.networks()
 

@@ -141,7 +141,7 @@ def _encoder_of(column: Column, task: Task, context: Context) -> ColumnEncoder |
     if not (is_named or codes or words > len(numbers) or _holds_codes(column, cells, numbers, train)):
         if numbers.min() == numbers.max() and len(numbers) > 0.95 * len(rows):
             return "has one value in the training data"
-        return NumberEncoder.of(table, column, cells, decimal, request.gaps)
+        return NumberEncoder.of(table, column, cells, decimal, request)
     distinct = codes or len(set(cells.names().tolist()) - {""})
     is_unique, length = distinct > max(10, (len(numbers) + words) / 2), _mean_words(column, rows)
     if not is_named and (length > 1.5 if is_unique else length >= SENTENCE and distinct > 30):

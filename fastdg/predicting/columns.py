@@ -1,7 +1,7 @@
 """A table's encoder as a module, so that an exported graph takes the raw columns, and the rows to check it on."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fastdg._shared._errors import InputError
 from fastdg._shared._random import generator_for
+from fastdg.encoding.column import ColumnEncoder
 from fastdg.encoding.encoder import Context
 from fastdg.encoding.number import NumberEncoder
 from fastdg.encoding.table import TableEncoder
@@ -22,14 +23,30 @@ from fastdg.reading.task import Request
 REAL_ROWS, MADE_UP_ROWS = 200, 32
 
 
+@dataclass
+class _RawNumbers:
+    """A column of numbers as a graph takes it, with its marks for gaps still in it."""
+
+    encoder: NumberEncoder
+    gaps: list[str]  # the user's own marks
+
+    def graph_inputs(self, table: Table, context: Context) -> dict[str, Tensor]:
+        return {self.encoder.name: replace(self.encoder, marks=[]).values(table, context)}
+
+    def in_graph(self, values: Tensor) -> Tensor:
+        marks = [math.inf, -math.inf, *self.encoder.marks, *(number_in(gap, ".") for gap in self.gaps)]
+        is_gap = (values[:, None] == torch.tensor(marks, dtype=torch.float64)).any(1)
+        return self.encoder.forward(torch.where(is_gap, torch.nan, values))
+
+
+def _in_graph(encoder: TableEncoder) -> list[ColumnEncoder | _RawNumbers]:
+    return [_RawNumbers(one, encoder.gaps) if isinstance(one, NumberEncoder) else one for one in encoder.columns]
+
+
 class FromColumns(nn.Module):
     def __init__(self, encoder: TableEncoder, model: nn.Module) -> None:
         super().__init__()
-        own_marks = [mark for gap in encoder.gaps if not math.isnan(mark := number_in(gap, "."))]
-        self.columns = [
-            replace(one, marks=[*one.marks, *own_marks]) if isinstance(one, NumberEncoder) else one
-            for one in encoder.columns
-        ]
+        self.columns = _in_graph(encoder)
         self.networks, self.model = nn.ModuleList(encoder.networks()), model
         table = made_up_rows(encoder)
         self.names = [list(column.graph_inputs(table, _context())) for column in self.columns]
@@ -46,7 +63,7 @@ class FromColumns(nn.Module):
 
 
 def inputs_of(encoder: TableEncoder, table: Table) -> dict[str, Tensor]:
-    return {name: x for column in encoder.columns for name, x in column.graph_inputs(table, _context()).items()}
+    return {name: x for column in _in_graph(encoder) for name, x in column.graph_inputs(table, _context()).items()}
 
 
 def made_up_rows(encoder: TableEncoder, model: nn.Module | None = None) -> Table:
@@ -55,7 +72,9 @@ def made_up_rows(encoder: TableEncoder, model: nn.Module | None = None) -> Table
     forests = [part for part in model.modules() if isinstance(part, Trees)] if model else []
     for one in encoder.columns:
         if isinstance(one, NumberEncoder):
-            examples[one.name] = one.examples([_beside_splits(forests, place) for place in (start, start + 1)])
+            examples[one.name] = _awkward_numbers(
+                one, _beside_splits(forests, start), _beside_splits(forests, start + 1)
+            )
         elif one.kind != "sentences":
             examples[one.name] = one.examples()
         start += one.shape[0]
@@ -64,6 +83,17 @@ def made_up_rows(encoder: TableEncoder, model: nn.Module | None = None) -> Table
         order = torch.randperm(rows, generator=generator_for(name))
         columns.append(Column(name, np.resize(np.array(cells, object), rows)[order]))
     return Table("the made-up rows", columns, np.arange(1, rows + 1), ",")
+
+
+def _awkward_numbers(one: NumberEncoder, scaled: NDArray[np.float64], logs: NDArray[np.float64]) -> list[str]:
+    """Those that give these values of its first two features, and those at and beside each of its marks and bounds."""
+    numbers = [*one.mean + one.scale * np.array([-400, -1.1, -0.3, 0.2, 0.9, 400, *scaled])]
+    if one.logarithm:
+        unit, _, _, mean, scale = one.logarithm
+        numbers += [*one.origin + unit * np.sign(mean + scale * logs) * np.expm1(np.abs(mean + scale * logs))]
+    edges = np.array([*one.marks, *(one.bounds or ()), *(one.limits or ()), *map(float, one.categories)])
+    numbers += [*edges, *np.nextafter(edges, -np.inf), *np.nextafter(edges, np.inf)]
+    return [f"{100 * number:.15f}%" if one.percent else f"{number:.17e}" for number in numbers] + [""]
 
 
 def _beside_splits(forests: list[Trees], place: int) -> NDArray[np.float64]:

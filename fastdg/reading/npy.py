@@ -19,7 +19,7 @@ FAULTS = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, SyntaxError)
 
 
 class Stored(NamedTuple):
-    open: Callable[[], IO[bytes]]
+    open: Callable[[], IO[Any]]
     size: int  # of the whole file, once inflated
     file: Path | None  # if it can be memory-mapped
 
@@ -46,7 +46,7 @@ def _contents(path: Path) -> Iterator[dict[str, Stored]]:
         files, archives = {file.stem: file for file in sorted(path.glob("*.npy"))}, list(path.glob("x.npz"))
     else:
         files, archives = ({"x": path}, []) if path.suffix.lower() == ".npy" else ({}, [path])
-    stored = {key: Stored(partial(_opened, file), file.stat().st_size, file) for key, file in files.items()}
+    stored = {key: Stored(partial(Path.open, file, "rb"), file.stat().st_size, file) for key, file in files.items()}
     with ExitStack() as stack:
         for file in archives:
             try:
@@ -99,7 +99,3 @@ def _naming(path: Path, key: str) -> Iterator[None]:
         yield
     except FAULTS as error:
         raise InputError(f"cannot read {key} in {path}: {error}") from error
-
-
-def _opened(file: Path) -> IO[bytes]:
-    return file.open("rb")

@@ -9,13 +9,14 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
-from commands import predicted
+from commands import predicted, run
 
 import fastdg
 from fastdg._shared._errors import InputError
-from fastdg.encoding import frozen
+from fastdg.adapting.source import as_the_model_saw, training_of
+from fastdg.encoding import array, frozen
 from fastdg.encoding.engine import Route
-from fastdg.encoding.number import NumberEncoder
+from fastdg.predicting import columns
 from fastdg.predicting.predictor import InputWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore:the column")
@@ -42,7 +43,7 @@ def trained(source, learner="linear", out="run", **data):
     if isinstance(source, pd.DataFrame):
         source = source.assign(domain=np.resize([*"abc"], len(source)))
     model = {"learner": learner} | ({"trees": 20} if learner == "forest" else {})
-    training = {"epochs": 2} if learner == "network" else {}
+    training = {"epochs": 2} if learner in ("network", "blend") else {}
     fastdg.Experiment({"source": source, **data}, model, method="erm", training=training).run(out)
     return fastdg.Predictor.load(out)
 
@@ -57,7 +58,7 @@ def exported(predictor, frame):
 
 
 @pytest.mark.not_repeated
-@pytest.mark.parametrize(("seed", "learner"), [*enumerate(["forest", "forest", "linear", "network"])])
+@pytest.mark.parametrize(("seed", "learner"), [*enumerate(["forest", "blend", "linear"])])
 def test_an_export_gives_the_answers_of_predict(seed, learner):
     old, new = generated(seed, 400, digits=1), generated(seed, 300, digits=2)
     predictor = trained(old.assign(label=old.label + 1.7e9 if seed % 2 else old.label > 2.5), learner)
@@ -88,6 +89,20 @@ def test_arrays_far_from_zero_and_their_printed_answers(shape):
     np.savez("d.npz", x=x + 1.7e9, y=y + 1.7e9, domain=np.arange(300) % 3)
     assert trained("d.npz").export("model.pt2").real_rows
     np.testing.assert_allclose(predicted("run d.npz").iloc[:, 1] - 1.7e9, y, atol=0.1)
+
+
+def test_adapt_encodes_the_training_rows_as_the_model_did(monkeypatch):
+    """The model is fitted as 0.2.0 fitted it, with no offset for a column such as a year."""
+    x = np.random.default_rng(0).normal(size=(300, 2))
+    np.savez("d.npz", x=x + 2000, y=x[:, 0] + 1.7e9, domain=np.arange(300) % 3)
+    with monkeypatch.context() as patch:
+        patch.setattr(array, "FAR_FROM_ZERO", 1e4)
+        own = trained("d.npz").encoder
+    _, task = training_of(Path("run"), None, "d.npz", False)
+    assert task.encoder.offset and not own.offset
+    np.testing.assert_allclose(as_the_model_saw(task, own).train.x, x + 2000, atol=1e-3)
+    run("adapt run d.npz --out adapted")
+    np.testing.assert_allclose(predicted("adapted d.npz").iloc[:, 1] - 1.7e9, x[:, 0], atol=0.1)
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet", "jsonl"])
@@ -127,8 +142,8 @@ def test_a_line_goes_on_and_only_the_absurd_is_clipped():
 def test_a_file_that_rounds_its_numbers_is_not_kept(monkeypatch):
     """No training file is there to check on, so only the rows beside the splits can show it."""
     x = np.random.default_rng(0).normal(size=400)
-    predictor, own = trained(pd.DataFrame({"x": x, "label": x**3}), "forest"), NumberEncoder.in_graph
-    monkeypatch.setattr(NumberEncoder, "in_graph", lambda self, x: own(self, x * (1 + 1e-5)))
+    predictor, own = trained(pd.DataFrame({"x": x, "label": x**3}), "forest"), columns._RawNumbers.in_graph
+    monkeypatch.setattr(columns._RawNumbers, "in_graph", lambda self, x: own(self, x * (1 + 1e-5)))
     with pytest.raises(InputError, match="differs from the model"):
         predictor.export("model.pt2")
 
