@@ -62,7 +62,7 @@ class TableEncoder(Encoder):
         if len(scales) >= WIDE and max(scales) < OTHER_UNITS * min(scales):  # An embedding's geometry matters.
             common: dict[str, Any] = {"scale": float(np.sqrt(np.mean(np.square(scales)))), "logarithm": None}
             columns = [replace(one, **common) if isinstance(one, NumberEncoder) else one for one in columns]
-        if texts := sorted(column.name for column in columns if isinstance(column, WordsEncoder)):
+        if texts := sorted(one.name for one in columns if isinstance(one, WordsEncoder) and not one.tags):
             texts.sort(key=lambda name: sum(map(len, table[name].cells[train.positions.numpy()])))  # A title first.
             columns += filter(None, [SentenceEncoder.of(table, texts, train, context)])
         # In an order of their own, so that the file's makes no other model.
