@@ -24,9 +24,34 @@ LIMITS = {"rmse": (0, math.inf), "mae": (0, math.inf), "r2": (-math.inf, 1), "pe
 
 
 class Objective:
+    """Other modules ask it what it needs, and never compare its name, which is for users and for stored files."""
+
     name: ClassVar[str]
     term: ClassVar[str]  # what its loss is called in the records
     metrics: ClassVar[tuple[str, ...]]  # The first selects the epoch, unless another is asked for.
+    has_classes: ClassVar[bool] = False  # A label is one class, as its position among the outputs.
+    has_units: ClassVar[bool] = False  # Labels are quantities, which a model learns standardised.
+    has_flags: ClassVar[bool] = False  # Each output has a label of its own: 0, 1, or NaN for unknown.
+    has_positions: ClassVar[bool] = False  # A sample's outputs are a sequence, so samples do not stack into a table.
+
+    def in_words(self, outputs: int) -> str:
+        return f"{outputs} classes" if self.has_classes else self.name
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        """A model's outputs as a user reads them: probabilities, or the quantities themselves."""
+        return outputs
+
+    def outputs_for(self, answers: Tensor, least: float) -> Tensor:
+        """The inverse of `answers`. No probability counts as less than `least`."""
+        return answers
+
+    def ideal_answers(self, labels: Tensor, outputs: int) -> Tensor:
+        """`[n, outputs]` in float64, with NaN where a label is unknown. Classes beyond `outputs` get no column."""
+        return labels.reshape(len(labels), -1).double()
+
+    def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """`[n, k]` in float64: how far the outputs are from each label, as a set or an interval measures it."""
+        raise NotImplementedError
 
     def targets(self, labels: Tensor) -> Tensor:
         """Some samples' labels, on the CPU, as `losses` takes them."""
@@ -86,6 +111,20 @@ class Classification(Objective):
 
     name, term = "classification", "cross_entropy"
     metrics = ("accuracy", "balanced_accuracy", "macro_f1", "auroc", "calibration_error")
+    has_classes = True
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(1)
+
+    def outputs_for(self, answers: Tensor, least: float) -> Tensor:
+        """A single column is the second of two classes' probability."""
+        return (torch.cat([1 - answers, answers], 1) if answers.shape[1] == 1 else answers).clamp(min=least).log()
+
+    def ideal_answers(self, labels: Tensor, outputs: int) -> Tensor:
+        return (labels[:, None] == torch.arange(outputs)).double()
+
+    def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return -outputs.double().log_softmax(1).gather(1, labels[:, None])
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(widened(outputs), targets, reduction="none")
@@ -157,6 +196,10 @@ class Regression(Objective):
 
     name, term = "regression", "squared_error"
     metrics = ("rmse", "mae", "r2", "pearson")
+    has_units = True
+
+    def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return (outputs.double() - labels.reshape(outputs.shape)).abs()
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         outputs = widened(_as_columns(outputs))
@@ -193,6 +236,16 @@ class Multilabel(Objective):
 
     name, term = "multilabel", "binary_cross_entropy"
     metrics = ("auroc", "average_precision")
+    has_flags = True
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        return outputs.sigmoid()
+
+    def outputs_for(self, answers: Tensor, least: float) -> Tensor:
+        return answers.logit(least)
+
+    def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return F.softplus(outputs.double() * (1 - 2 * labels.reshape(outputs.shape)))
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         outputs, known = widened(_as_columns(outputs)), ~targets.isnan()
@@ -214,6 +267,7 @@ class Tokens(Objective):
 
     name, term = "tokens", "cross_entropy"
     metrics = ("accuracy",)
+    has_positions = True
 
     def targets(self, labels: Tensor) -> Tensor:
         """Without the padding that only longer samples need."""
@@ -256,7 +310,7 @@ def has_rare_classes(labels: Tensor) -> bool:
 def selections(objective: Objective) -> list[str]:
     """The names of the scores that may select an epoch."""
     names = [*objective.metrics, *(f"worst_domain_{metric}" for metric in objective.metrics)]
-    return [*names, "worst_group_accuracy"] if objective is CLASSIFICATION else names
+    return [*names, "worst_group_accuracy"] if objective.has_classes else names
 
 
 def metric_behind(selection: str) -> str:

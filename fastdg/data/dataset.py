@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, StackDataset
 
 from fastdg._shared._errors import InputError
 from fastdg.data.labels import Name, encode_labels, encode_names
-from fastdg.objectives import CLASSIFICATION, OBJECTIVES
+from fastdg.objectives import OBJECTIVES, Objective
 
 QUANTILES = 10  # the strata of a regression target
 
@@ -79,7 +79,7 @@ class DomainDataset:
         self.benchmark: Benchmark | None = None
         self.units: Tensor | None = None  # equal for samples that no split may part, such as one patient's
         self.units_bind_inner_folds = True  # those by which a learner chooses its own penalty or size
-        self.classes, self.labels = encode_labels(objective, labels, len(x))
+        self.classes, self.labels = encode_labels(self.goal, labels, len(x))
         self.domain_names, self.domains = encode_names("domains", domains, len(x))
         self._strata = None if strata is None else encode_names("strata", strata, len(x))[1]
         self.objects: Tensor | None = None
@@ -91,6 +91,11 @@ class DomainDataset:
             self.objects = ids.masked_fill(unknown[ids], -1)
 
     @property
+    def goal(self) -> Objective:
+        # What `objective` names.
+        return OBJECTIVES[self.objective]
+
+    @property
     def strata(self) -> Tensor | None:
         """Int64 ids, or None where the objective has no classes and none were given.
 
@@ -98,9 +103,9 @@ class DomainDataset:
         """
         if self._strata is not None:
             return self._strata
-        if self.objective == CLASSIFICATION.name:
+        if self.goal.has_classes:
             return self.labels
-        if self.objective != "regression":
+        if not self.goal.has_units:
             return None
         target = (self.labels if self.labels.dim() == 1 else self.labels[:, 0]).contiguous()
         return torch.searchsorted(target.sort().values, target) * QUANTILES // max(len(target), 1)
@@ -109,7 +114,7 @@ class DomainDataset:
         return len(self.positions)
 
     def __repr__(self) -> str:
-        kind = f"{len(self.classes)} classes" if self.objective == CLASSIFICATION.name else self.objective
+        kind = self.goal.in_words(len(self.classes))
         return f"DomainDataset({len(self)} samples, {kind}, domains {self.present_domains()})"
 
     def present_domains(self) -> list[Name]:
@@ -118,7 +123,7 @@ class DomainDataset:
 
     def groups(self) -> Tensor:
         """An id for each sample's pair of class and domain. Under other objectives, its stratum is its class."""
-        classes = self.labels if self.objective == CLASSIFICATION.name else self.strata
+        classes = self.labels if self.goal.has_classes else self.strata
         return self.domains if classes is None else classes * len(self.domain_names) + self.domains
 
     def inner_folds(self) -> Tensor:
@@ -176,13 +181,13 @@ def with_classes(data: DomainDataset, classes: list[Name]) -> DomainDataset:
     """`data` with its labels as positions in `classes`, so that data sets built apart agree."""
     result = copy.copy(data)
     result.classes = list(classes)
-    if data.objective == CLASSIFICATION.name:
+    if data.goal.has_classes:
         position = {name: i for i, name in enumerate(classes)}
         result.labels = torch.tensor([position.get(name, -1) for name in data.classes])[data.labels]
         if (result.labels < 0).any():
             unknown = data.classes[int(data.labels[result.labels < 0][0])]
             raise InputError(f"the data has the class {unknown!r}, for which the model has no output")
-    elif len(data.classes) > len(classes) or (data.objective != "tokens" and len(data.classes) < len(classes)):
+    elif len(data.classes) > len(classes) or (not data.goal.has_positions and len(data.classes) < len(classes)):
         raise InputError(f"the labels are for {len(data.classes)} outputs, but the model has {len(classes)}")
     return result
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fastdg._shared._errors import InputError
-from fastdg.objectives import NO_LABEL
+from fastdg.objectives import NO_LABEL, Objective
 
 Name = int | str
 MOST_CLASSES = 50  # that a column of whole numbers is taken for, where no objective is given
@@ -51,19 +51,19 @@ def likely_objective(labels: np.ndarray, counts_too: bool) -> str:
     return "classification" if _are_whole(known) and not (counts_too and len(known) > MOST_CLASSES) else "regression"
 
 
-def encode_labels(objective: str, labels: Any, length: int) -> tuple[list[Name], Tensor]:
+def encode_labels(objective: Objective, labels: Any, length: int) -> tuple[list[Name], Tensor]:
     """What each of a model's outputs stands for, and the labels as the objective takes them."""
-    if objective == "classification":
+    if objective.has_classes:
         return encode_names("labels", labels, length)
-    if objective == "tokens":
+    if objective.has_positions:
         padded = _padded(labels, length)
         return list(range(int(padded.max()) + 1 if padded.numel() else 0)), padded
     values = _array("labels", labels)
     if values.dtype.kind not in "biuf":
-        raise TypeError(f"labels must be numbers for {objective}, got {values.dtype}")
+        raise TypeError(f"labels must be numbers for {objective.name}, got {values.dtype}")
     if values.shape[:1] != (length,) or values.ndim > 2 or 0 in values.shape[1:]:
         raise InputError(f"labels must have shape [{length}] or [{length}, outputs], got {list(values.shape)}")
-    if objective == "regression":
+    if objective.has_units:
         encoded = torch.from_numpy(values.astype(np.float64, order="C"))
         _refuse(~encoded.isfinite(), encoded, "must be finite")
     else:

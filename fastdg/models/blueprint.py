@@ -18,6 +18,7 @@ from fastdg.models.huggingface import Files, describe, is_hugging_face
 from fastdg.models.layers import mode
 from fastdg.models.table import Knots, TableNetwork
 from fastdg.models.trees import Members, Trees
+from fastdg.objectives import OBJECTIVES, Objective
 
 FOREST, BLEND = "(forest)", "(blend)"  # the backbones of those learners, which no user can name
 
@@ -61,6 +62,10 @@ class Blueprint:
     knots: Knots | None = field(default=None, repr=False)  # of the table network
     members: list[dict[str, Any]] | None = field(default=None, repr=False)  # of a blend, each one's blueprint
     correction: dict[str, Any] | None = field(default=None, repr=False)  # of an adapted model, its own normalisation
+
+    @property
+    def goal(self) -> Objective:
+        return OBJECTIVES[self.objective]
 
     @staticmethod
     def of(
