@@ -13,6 +13,8 @@ from steps import around_steps
 import fastdg
 from fastdg.cli import main
 
+pytestmark = pytest.mark.sampled
+
 NAMES = ("<script>alert(1)<", "=1+1")
 
 

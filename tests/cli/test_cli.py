@@ -11,6 +11,8 @@ from fastdg import ERM, Predictor, evaluate, read_data
 from fastdg.cli import main
 from fastdg.methods import METHODS
 
+pytestmark = pytest.mark.sampled
+
 
 @pytest.fixture(autouse=True)
 def workspace(tmp_path, monkeypatch, arrays):
