@@ -11,7 +11,7 @@ import pandas as pd
 
 from fastdg.cli import main
 
-RELEASED = Path(__file__).parent / "trainer/fixtures/5f28a95"
+RELEASED = Path(__file__).parent / "fixtures/5f28a95"
 
 
 class Printed(NamedTuple):

@@ -1,14 +1,18 @@
 import os
+import shutil
 from collections import defaultdict
 from html.parser import HTMLParser
 from pathlib import Path
 from uuid import uuid4
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
 from standins import pretend_cuda
+from torch import nn
 
+import fastdg
 from fastdg._shared import _backends, _verdicts
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # No test may download.
@@ -16,6 +20,9 @@ os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # Only a profiler reads it, and ke
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Or `torch.compile` first builds a program for each instruction set.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+SAMPLED_FOLDERS = {"train", "methods", "models", "data"}
+SAMPLE_FILES = ("bert", "photos", "net.py", "clock.npz", "table.csv", "german.csv", "texts.csv", "molecules.csv")
 
 
 def pytest_addoption(parser):
@@ -31,6 +38,10 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported.
 
 
+def is_sampled(item):
+    return item.path.parent.name in SAMPLED_FOLDERS or bool(item.get_closest_marker("sampled"))
+
+
 def repeated_on_the_pretend_gpu(items):
     """Every test that is written for a GPU, and a slice of the op and trainer tests. An op test gives its first and
     last case for each op and back end. Triton's cases and the trainer's are slow, and give only the last."""
@@ -41,7 +52,7 @@ def repeated_on_the_pretend_gpu(items):
             continue
         if folder == "gpu" or "counted" in item.fixturenames or hasattr(item.module, "pretend_cuda"):
             chosen.append(item)
-        elif folder == "trainer":
+        elif is_sampled(item):
             cases[item.function] = [item]
         elif folder == "ops" and "device" in item.fixturenames:
             backend = options.get("backend")
@@ -93,6 +104,14 @@ def _kernels_have_passed(request):
     _backends.forget()
 
 
+@pytest.fixture(autouse=True)
+def _without_the_interpreter(request):
+    """The trainer's tests take thousands of steps, each of which would cost Triton's interpreter a tenth of a second
+    or more. tests/gpu trains every method through the kernels."""
+    if pretend_cuda.installed() and is_sampled(request.node):
+        request.getfixturevalue("monkeypatch").setenv("FASTDG_BACKEND", "torch")
+
+
 @pytest.fixture
 def device():
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -116,3 +135,40 @@ def read_page():
         return tags, " ".join(" ".join(texts).split())
 
     return read
+
+
+@pytest.fixture
+def sample_files(tmp_path, monkeypatch):
+    """A working folder with a small data set of each kind, whose domains are a, b and c."""
+    monkeypatch.chdir(tmp_path)
+    for name in SAMPLE_FILES:
+        source = Path(__file__).parent / "fixtures/5f28a95" / name
+        (shutil.copytree if source.is_dir() else shutil.copy)(source, name)
+    # A GPU's answers on them are compared with a CPU's to five digits, and its convolutions would keep three.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture
+def arrays():
+    """60 objects of 3 separable classes, each seen in 3 domains that shift it a little."""
+    rng = np.random.default_rng(0)
+    objects = np.tile(np.arange(60), 3)
+    labels, domains = objects % 3, np.repeat(np.arange(3), 60)
+    x = 5 * np.eye(8)[labels] + rng.normal(size=(60, 8))[objects] + 0.05 * rng.normal(size=(3, 8))[domains]
+    names = np.array(["cat", "dog", "elk"])[labels], np.array(["art", "photo", "sketch"])[domains]
+    return {"x": x.astype(np.float32), "y": names[0], "domain": names[1], "object": objects}
+
+
+@pytest.fixture
+def data(arrays):
+    return fastdg.DomainDataset(torch.from_numpy(arrays["x"]), arrays["y"], arrays["domain"], arrays["object"])
+
+
+@pytest.fixture
+def make_model():
+    def make(outputs=3, kind=fastdg.Classifier):
+        torch.manual_seed(0)
+        featurizer = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.1))
+        return kind(featurizer, nn.Linear(32, outputs))
+
+    return make

@@ -16,7 +16,7 @@ from fastdg.predicting import Predictor
 from fastdg.train import checkpoint
 
 QUICK = "train --data d.npz --test-domains sketch --epochs 1 --out run"
-pytestmark = pytest.mark.not_repeated
+pytestmark = [pytest.mark.sampled, pytest.mark.not_repeated]
 
 READING = (
     "--data-dir --test-domains --train-domains --class-map --path-column --label-column --domain-column "

@@ -24,7 +24,7 @@ from fastdg.data import cache, decoded, images, loading, rendering
 from fastdg.data.loading import Loader, Pick
 from fastdg.train.method import Context
 
-RELEASED = Path(__file__).parent / "fixtures" / "images-v1"
+RELEASED = Path(__file__).parents[1] / "fixtures" / "images-v1"
 COUNT, SIZE, SIDE = 18, 8, 9
 BYTES = COUNT * 3 * SIDE * SIDE
 TRAIN = "train --data photos --backbone net.py --image-size 8 --method erm --epochs 1 --batch-size 4 --test-domains c"

@@ -402,7 +402,7 @@ def erm_plus_plus(method, at):
 
 @formula(fastdg.method("jtt"), fastdg.method("dfr"))
 def trained_twice(method, at):
-    """tests/trainer/test_worst_groups.py has what they do between and after the steps."""
+    """tests/methods/test_worst_groups.py has what they do between and after the steps."""
     if at.stage == "classifier":
         return erm(method, at)
     return descend(at, risks_of(at, at.net.head(at.net.featurizer(at.x[at.samples]))).mean())

@@ -20,7 +20,9 @@ from fastdg.cli import main
 from fastdg.reading.task import Request
 from fastdg.train.storage import read_model
 
-FIXTURES = Path(__file__).parent / "fixtures"
+pytestmark = pytest.mark.sampled
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 V1 = FIXTURES / "v1"
 
 

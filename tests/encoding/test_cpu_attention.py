@@ -11,7 +11,7 @@ from fastdg.encoding.attention import CpuAttention
 from fastdg.encoding.engine import Engine, Route
 from fastdg.models.huggingface import ImageNetwork
 
-pytestmark = pytest.mark.not_repeated
+pytestmark = [pytest.mark.sampled, pytest.mark.not_repeated]
 
 
 class Calls(TorchDispatchMode):

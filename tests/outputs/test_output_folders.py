@@ -8,6 +8,8 @@ import pytest
 from commands import RELEASED, contents, refused, run, stored
 from PIL import Image
 
+pytestmark = pytest.mark.usefixtures("sample_files")
+
 QUICK = "--test-domains c --epochs 1 --device cpu --jobs 1"
 SEARCH, COMPARE = f"search --methods erm --trials 1 {QUICK}", f"compare --methods erm --seeds 1 {QUICK}"
 TRAIN = "train --method erm --epochs 1"

@@ -17,6 +17,8 @@ from fastdg.encoding.kinds import ENCODERS, restored
 from fastdg.experiment.job import prepare
 from fastdg.predicting import columns
 
+pytestmark = pytest.mark.usefixtures("sample_files")
+
 PHOTOS = {"source": "photos", "image_size": 8}
 OF_TABLES = {"ignore_columns": ["cost"], "text_encoder": "none"}
 CASES = {  # Each one's data and model.

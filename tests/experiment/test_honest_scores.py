@@ -13,6 +13,8 @@ from fastdg.experiment.job import prepare
 from fastdg.learners.folds import folds_of
 from fastdg.tuning import rules
 
+pytestmark = pytest.mark.usefixtures("sample_files")
+
 TRAIN = "train --data t.csv --method erm --test-domains c --out run"
 
 

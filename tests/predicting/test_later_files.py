@@ -12,6 +12,8 @@ from PIL import Image
 import fastdg
 from fastdg.predicting.predictor import InputWarning
 
+pytestmark = pytest.mark.usefixtures("sample_files")
+
 QUICK = "--learner linear --device cpu"
 
 

@@ -12,7 +12,7 @@ from commands import predicted, run
 import fastdg
 from fastdg.encoding.category import CategoryEncoder
 
-pytestmark = pytest.mark.filterwarnings("ignore:the column")
+pytestmark = [pytest.mark.usefixtures("sample_files"), pytest.mark.filterwarnings("ignore:the column")]
 PAGE = (Path(__file__).parents[2] / "docs/guides/export.md").read_text(encoding="utf-8")
 
 

@@ -12,6 +12,8 @@ from commands import RELEASED, predicted, refused, run, stored
 
 import fastdg
 
+pytestmark = pytest.mark.usefixtures("sample_files")
+
 OLD = RELEASED.with_name("50fe503")
 RECORDED = runpy.run_path(str(OLD.with_name("release_50fe503.py")))
 PREDICTS, MANY, COMMON = (RECORDED[name] for name in ("PREDICTS", "MANY", "COMMON"))

@@ -122,7 +122,7 @@ def test_an_archive_is_judged_by_its_headers(monkeypatch, capsys):
     ],
 )
 def test_a_damaged_model_file_is_refused_by_name(key, value):
-    file = Path(__file__).parents[1] / "trainer/fixtures/v1/mlp.safetensors"
+    file = Path(__file__).parents[1] / "fixtures/v1/mlp.safetensors"
     with safe_open(file, "pt") as opened:
         metadata = opened.metadata() | {key: value}
     if value == "[5000000]":

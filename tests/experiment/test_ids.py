@@ -17,7 +17,10 @@ from fastdg.learners.folds import HELD_OUT, folds_of, held_out_masks
 from fastdg.reading.sources import read
 from fastdg.reading.task import Request
 
-pytestmark = pytest.mark.filterwarnings("ignore::fastdg._shared._errors.InputWarning")
+pytestmark = [
+    pytest.mark.usefixtures("sample_files"),
+    pytest.mark.filterwarnings("ignore::fastdg._shared._errors.InputWarning"),
+]
 
 
 @pytest.fixture

@@ -11,6 +11,8 @@ from commands import refused
 import fastdg
 from fastdg.experiment.imported import of_imported
 
+pytestmark = pytest.mark.usefixtures("sample_files")
+
 
 def test_sbatchs_refusal_is_one_line(monkeypatch):
     pytest.importorskip("submitit")

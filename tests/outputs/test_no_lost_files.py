@@ -17,6 +17,8 @@ from commands import contents, refused, run, stored
 import fastdg
 from fastdg.outputs import ADAPTED, MODEL, REPORT, RESULTS, OutputFolder
 
+pytestmark = pytest.mark.usefixtures("sample_files")
+
 TRAIN = "train --data table.csv --learner linear --device cpu --out run"
 ADAPT = "adapt run table.csv --out adapted"
 

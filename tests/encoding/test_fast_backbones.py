@@ -33,6 +33,8 @@ from fastdg.reading.task import Request
 sys.path.append(str(Path(__file__).parents[2]))  # for bench/, which is not installed
 from bench.frozen import images_seen, write_images
 
+pytestmark = pytest.mark.sampled
+
 CPU = torch.device("cpu")
 ROUNDED, PLAIN = Route("bfloat16", torch.bfloat16), Route("float32", torch.float32)
 TINY = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -10,6 +10,8 @@ from commands import RELEASED, run
 import fastdg
 from fastdg.models.huggingface import Tokenise
 
+pytestmark = pytest.mark.usefixtures("sample_files")
+
 TEXTS = ["good", "bad", "good good", "bad good"]
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import fastdg
 from fastdg.learners import LEARNERS
 
-pytestmark = pytest.mark.parametrize("learner", LEARNERS)
+pytestmark = [pytest.mark.usefixtures("sample_files"), pytest.mark.parametrize("learner", LEARNERS)]
 LABELS = {"classification": ["kind"], "regression": ["size"], "multilabel": ["high", "wide"]}
 
 

@@ -19,7 +19,7 @@ from fastdg.encoding.engine import Route
 from fastdg.predicting import columns
 from fastdg.predicting.predictor import InputWarning
 
-pytestmark = pytest.mark.filterwarnings("ignore:the column")
+pytestmark = [pytest.mark.usefixtures("sample_files"), pytest.mark.filterwarnings("ignore:the column")]
 PAGE = (Path(__file__).parents[2] / "docs/guides/export.md").read_text(encoding="utf-8")
 CODES = [123456789012345670 + last for last in range(4)]
 COLUMNS = {

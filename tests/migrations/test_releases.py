@@ -12,6 +12,8 @@ from commands import RELEASED, predicted, refused, run, stored
 
 import fastdg
 
+pytestmark = pytest.mark.usefixtures("sample_files")
+
 RECORDED = runpy.run_path(str(RELEASED.parent / "release.py"))
 RUNS, MANY, COMMON = (RECORDED[name] for name in ("RUNS", "MANY", "COMMON"))
 

@@ -10,7 +10,7 @@ import fastdg
 from fastdg.cli import main
 from fastdg.predicting import formats
 
-pytestmark = pytest.mark.not_repeated
+pytestmark = [pytest.mark.sampled, pytest.mark.not_repeated]
 
 
 @pytest.fixture

@@ -15,7 +15,10 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import fastdg
 
-pytestmark = pytest.mark.filterwarnings("ignore:fit got no groups", "ignore:the column")
+pytestmark = [
+    pytest.mark.usefixtures("sample_files"),
+    pytest.mark.filterwarnings("ignore:fit got no groups", "ignore:the column"),
+]
 QUICK = {"trials": 1, "learners": ["linear"]}
 
 

@@ -17,11 +17,11 @@ from fastdg.cli import main
 from fastdg.experiment.job import prepare
 from fastdg.reading.task import Task
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 MINE = f"{Path(__file__).parents[2] / 'examples/my_method.py'}:Mine"
 DATA = {"source": "d.npz", "test_domains": ["sketch"]}
 QUICK = "--data d.npz --test-domains sketch --backbone mlp --method erm --epochs 1"
-pytestmark = pytest.mark.not_repeated
+pytestmark = [pytest.mark.sampled, pytest.mark.not_repeated]
 
 
 @pytest.fixture(autouse=True)

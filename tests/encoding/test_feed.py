@@ -26,6 +26,8 @@ from fastdg.models.blueprint import Normalize
 from fastdg.models.huggingface import ImageNetwork, Tokenise, tokeniser_files
 from fastdg.reading.task import Request
 
+pytestmark = pytest.mark.sampled
+
 COUNT, BATCH = 22, 4
 TINY = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 
