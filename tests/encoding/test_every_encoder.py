@@ -36,7 +36,7 @@ TESTED_WITH_THEIR_DATA_SETS = {"collated"}  # in test_wilds.py
 
 
 @pytest.fixture(autouse=True)
-def mixed_table(in_its_own_folder):
+def mixed_table(sample_files):
     texts, rng = pd.read_csv("texts.csv").rename(columns={"text": "review"}), np.random.default_rng(0)
     smiles = rng.choice(["CCO", "c1ccccc1N", "CC(=O)O"], len(texts))
     texts.assign(smiles=smiles, place=rng.normal(size=(len(texts), 3)).round(2).tolist()).to_csv(

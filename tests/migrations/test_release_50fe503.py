@@ -20,7 +20,7 @@ PREDICTS, MANY, COMMON = (RECORDED[name] for name in ("PREDICTS", "MANY", "COMMO
 
 
 @pytest.fixture(autouse=True)
-def with_its_inputs(in_its_own_folder):
+def with_its_inputs(sample_files):
     for name in RECORDED["INPUTS"]:
         shutil.copy(OLD / name, name)
 
