@@ -65,7 +65,7 @@ bench: $(VENV)/.dev-installed
 	status=$$?; $(BIN)/python -m bench.report && exit $$status
 
 tune:
-	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m bench.tune $(ARGS)
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m bench.timing.tune $(ARGS)
 
 # Offline: uses the packages that PYTHON already has, and installs nothing into it.
 # STEPS='build nccl' runs only those steps, and DEADLINE_SCALE=2 doubles every deadline.

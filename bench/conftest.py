@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench import warm_up
 from bench.ops import all_rows
+from bench.timing import warm_up
 
 LOSSES = ("match_infonce", "infonce", "supcon", "mmd", "coral", "match_distance", "mix_gather")
 

@@ -63,13 +63,15 @@ def plan(scratch: Path, rows: str = ROWS) -> list[Step]:
         Step("build", 600, [*install, *places, str(ROOT)]),
         Step("machine", 120, ["-m", "bench.machine", str(scratch / "machine.json")]),
         Step("fastdg check", 420, ["-m", "fastdg", "check"], overlaps=True),
-        Step("train on arrays", 300, ["-m", "bench.train_check", "arrays"], needs_gpu=True, overlaps=True),
-        Step("train on images", 300, ["-m", "bench.train_check", "images"], needs_gpu=True, overlaps=True),
+        Step("train on arrays", 300, ["-m", "tools.train_check", "arrays"], needs_gpu=True, overlaps=True),
+        Step("train on images", 300, ["-m", "tools.train_check", "images"], needs_gpu=True, overlaps=True),
         Step("GPU tests", 900, [*pytest(GPU_TESTS, workers=min(cores, 4)), *apart], overlaps=True),
         Step("NCCL", 420, pytest(nccl), overlaps=True),  # apart, so that a collective that hangs costs no other test
         Step("other tests", 1800, others, needs_gpu=True, overlaps=True),
         Step("large offsets", 420, pytest(large)),  # one at a time: each takes much of the card's memory
-        Step("embedding", 600, ["-m", "bench.frozen", "gpu", f"--out={scratch / 'backbones.json'}"], needs_gpu=True),
+        Step(
+            "embedding", 600, ["-m", "bench.jobs.frozen", "gpu", f"--out={scratch / 'backbones.json'}"], needs_gpu=True
+        ),
         Step("benchmarks", 1800, [*pytest("bench/test_ops.py"), *bench_options]),
     ]
 

@@ -5,9 +5,9 @@ from typing import Any
 import pytest
 
 from bench import machine, results
-from bench.measure import measure
 from bench.report.ops import in_brief
-from bench.rows import NotRun, Row
+from bench.timing.measure import measure
+from bench.timing.rows import NotRun, Row
 from fastdg.cli.check import versions
 
 

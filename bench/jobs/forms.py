@@ -11,9 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastdg
-from bench import steps
-from bench.jobs import Line
-from bench.steps import Optimizers
+from bench.jobs import Line, steps
+from bench.jobs.steps import Optimizers
 from fastdg.train.batches import load_batches
 
 ROUNDS = 15

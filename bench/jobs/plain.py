@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, random_split
 
-from bench.images import PHOTOGRAPHS, SPEED_EPOCHS, SPEED_SIZE, experiment_on, write_photographs
 from bench.jobs import Line, in_a_fresh_process
-from bench.rows import peer
+from bench.jobs.images import PHOTOGRAPHS, SPEED_EPOCHS, SPEED_SIZE, experiment_on, write_photographs
+from bench.timing.rows import peer
 from fastdg.models.small import cnn
 
 

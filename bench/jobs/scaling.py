@@ -18,7 +18,7 @@ from torch import Tensor, nn
 import fastdg
 from bench import results
 from bench.jobs import Line, in_a_fresh_process, peak_private_bytes, private_bytes
-from bench.rows import peer
+from bench.timing.rows import peer
 from fastdg.matching import balanced as balanced_module
 from fastdg.methods import METHODS
 
@@ -93,9 +93,7 @@ def _released_assignment(folder: Path) -> Any:
     source = subprocess.check_output(["git", "show", f"{RELEASE}:fastdg/matching/_assign.py"], cwd=results.ROOT)
     (file := folder / "released.py").write_bytes(source.replace(b"fastdg._", b"fastdg._shared._"))
     assign = runpy.run_path(str(file))["assign"]
-    return lambda queries, candidates, _: assign(
-        *(p.take(p.places) for p in (queries, candidates)), "torch"
-    )
+    return lambda queries, candidates, _: assign(*(p.take(p.places) for p in (queries, candidates)), "torch")
 
 
 def _median_seconds(call: Any) -> float:

@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from bench.rows import Row
+from bench.timing.rows import Row
 
 
 def all_rows() -> dict[str, Row]:

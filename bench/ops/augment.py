@@ -17,7 +17,7 @@ from torch import Tensor
 
 import fastdg
 from bench.ops.mix_gather import MEAN, STD
-from bench.rows import Problem, Row, Side, peer
+from bench.timing.rows import Problem, Row, Side, peer
 
 STORED, SIZE = 256, 224  # sides, in pixels
 AREA, JITTER, GREY = (0.7, 1.0), 0.3, 0.1

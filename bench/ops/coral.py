@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import fastdg
-from bench.rows import OUR_TORCH, Problem, Row, forms, same_loss, with_backward
+from bench.timing.rows import OUR_TORCH, Problem, Row, forms, same_loss, with_backward
 
 
 def loops(features: Tensor, k: int) -> Tensor:

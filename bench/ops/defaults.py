@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastdg
-from bench.rows import Problem, Row, peer
+from bench.timing.rows import Problem, Row, peer
 from fastdg.data.runtime import Runtime
 from fastdg.methods.matchdg.embedding import embed
 from fastdg.models.compiling import COMPILED

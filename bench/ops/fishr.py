@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.rows import Problem, Row, same_loss, with_backward
+from bench.timing.rows import Problem, Row, same_loss, with_backward
 from fastdg.methods.fishr import disagreement, gradient_variances
 
 DOMAINS = 5

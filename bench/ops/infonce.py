@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastdg
-from bench.rows import Problem, Row, forms, peer, same_loss, with_backward
+from bench.timing.rows import Problem, Row, forms, peer, same_loss, with_backward
 
 TAU = 0.05
 

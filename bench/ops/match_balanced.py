@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastdg
-from bench.rows import Problem, Row, peer
+from bench.timing.rows import Problem, Row, peer
 
 
 def scipy_loop(features: Tensor, labels: Tensor, domains: Tensor) -> Tensor:

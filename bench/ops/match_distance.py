@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import fastdg
-from bench.rows import Problem, Row, forms, same_loss, with_backward
+from bench.timing.rows import Problem, Row, forms, same_loss, with_backward
 
 
 def dense(features: Tensor) -> Tensor:

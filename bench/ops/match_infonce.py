@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
 import fastdg
-from bench.rows import OUR_TORCH, Problem, Row, cannot_run, forms, same_loss, with_backward
+from bench.timing.rows import OUR_TORCH, Problem, Row, cannot_run, forms, same_loss, with_backward
 
 TAU = 0.05
 MOST_DENSE = 1 << 17  # feature vectors; the matrix of more fits on no card

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import fastdg
-from bench.rows import OUR_TORCH, NotRun, Problem, Row, peer
+from bench.timing.rows import OUR_TORCH, NotRun, Problem, Row, peer
 from fastdg._shared import _backends
 from fastdg.matching._groups import Groups
 

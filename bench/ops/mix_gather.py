@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import fastdg
-from bench.rows import Problem, Row, peer
+from bench.timing.rows import Problem, Row, peer
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 LAM = 0.3

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastdg
-from bench.rows import NotRun, Problem, Row, peer
+from bench.timing.rows import NotRun, Problem, Row, peer
 from fastdg._shared import _backends
 
 K = 10

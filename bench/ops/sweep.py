@@ -9,7 +9,7 @@ from torch import Tensor
 
 import fastdg
 from bench.ops import coral, infonce, match_distance, match_infonce, match_nearest, mix_gather
-from bench.rows import Problem, Row
+from bench.timing.rows import Problem, Row
 
 SIZES, WIDTHS, CHARTED_WIDTH = (32, 128, 512, 4096, 16384), (64, 512, 2048), 512
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastdg
-from bench.rows import Problem, Row, peer
+from bench.timing.rows import Problem, Row, peer
 from fastdg import reference
 from fastdg.data.runtime import INFERENCE_BATCH, Runtime
 from fastdg.train.batches import load_batches

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 import fastdg
 from bench.ops.augment import SIZE, photographs
 from bench.ops.trainer import CLASSES, DOMAINS
-from bench.rows import Problem, Row, Side, peer
+from bench.timing.rows import Problem, Row, Side, peer
 from fastdg.data.cache import Cache
 from fastdg.data.images import ImageFiles, SizedImages
 from fastdg.data.runtime import Runtime

@@ -7,7 +7,7 @@ from typing import Any
 from bench import results
 from bench.report import ops
 from bench.report.tables import table
-from bench.rows import OUR_TORCH
+from bench.timing.rows import OUR_TORCH
 
 FILE = "ops-intel-xeon-processor-avx512-2-threads.json"
 OPS = (

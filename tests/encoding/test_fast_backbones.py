@@ -31,7 +31,7 @@ from fastdg.reading.table import Table
 from fastdg.reading.task import Request
 
 sys.path.append(str(Path(__file__).parents[2]))  # for bench/, which is not installed
-from bench.frozen import images_seen, write_images
+from bench.jobs.frozen import images_seen, write_images
 
 pytestmark = pytest.mark.sampled
 

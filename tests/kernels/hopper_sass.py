@@ -3,8 +3,8 @@
 import json
 import sys
 
-from bench.compile_for_gpu import dump, pretend_gpu
 from fastdg.kernels import _launch, search
+from tools.compile_for_gpu import dump, pretend_gpu
 
 
 def print_sass(kernel, grid, *args, **options):

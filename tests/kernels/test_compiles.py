@@ -10,7 +10,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from bench import compile_for_gpu, wgmma_hazards
+from tools import compile_for_gpu, wgmma_hazards
 
 ROOT = Path(__file__).parents[2]
 # Each has a table of tiles to itself, and the least shared memory of the GPUs that take that table.
@@ -24,7 +24,7 @@ def without_interpreter(*arguments):
 
 def build(arch):
     once = [] if arch in EVERY_VARIANT else ["--once"]
-    return without_interpreter("-m", "bench.compile_for_gpu", str(arch), *once)
+    return without_interpreter("-m", "tools.compile_for_gpu", str(arch), *once)
 
 
 @pytest.fixture(scope="module")

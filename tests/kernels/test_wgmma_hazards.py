@@ -1,6 +1,6 @@
 import pytest
 
-from bench.wgmma_hazards import scan
+from tools.wgmma_hazards import scan
 
 # Its accumulators are R24 to R39, and it reads R8 to R11.
 PRODUCT = "HGMMA.64x32x16.F32.BF16 R24, R8, gdesc[UR4], R24, gsb0"

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 import triton
 
-from bench.compile_for_gpu import pretend_gpu
 from fastdg.kernels import _launch, contrast, coral, search
+from tools.compile_for_gpu import pretend_gpu
 
 keys = set()
 

@@ -21,7 +21,7 @@ from fastdg.models.backbones import about, build_backbone
 from fastdg.models.huggingface import describe
 
 sys.path.append(str(Path(__file__).parents[2]))  # for bench/, which is not installed
-from bench.frozen import images_seen, seen_by_a_table, write_images
+from bench.jobs.frozen import images_seen, seen_by_a_table, write_images
 
 pytestmark = pytest.mark.not_repeated
 TINY = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}

@@ -2,7 +2,7 @@
 
 import torch
 
-from bench.rows import Problem
+from bench.timing.rows import Problem
 
 BYTES = 2**27
 

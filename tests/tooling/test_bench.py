@@ -11,9 +11,11 @@ import pytest
 import torch
 from tooling import hungry
 
-from bench import gpu_check, measure, report, results, scale, tune, warm_up
+from bench import gpu_check, report, results
+from bench.jobs import scale
 from bench.ops import all_rows, match_nearest
-from bench.rows import NotRun, Problem, Row
+from bench.timing import measure, tune, warm_up
+from bench.timing.rows import NotRun, Problem, Row
 
 FIXTURE = Path(__file__).with_name("ops-format-1.json")  # made-up figures
 

@@ -10,8 +10,9 @@ import pytest
 import torch
 from gpu import test_nccl
 
-from bench import gpu_check, results, train_check
+from bench import gpu_check, results
 from bench.gpu_check import Step
+from tools import train_check
 
 SUITE = """
 import os, signal, pytest

@@ -8,8 +8,8 @@ from contextlib import closing, nullcontext
 import pytest
 import torch
 
-from bench import tune
-from bench.isolated import Child
+from bench.timing import tune
+from bench.timing.isolated import Child
 
 
 def test_a_child_is_replaced_after_an_error_a_crash_and_a_hang():

@@ -1,4 +1,4 @@
-"""Every method that classifies, under `compare --trials`: `python -m bench.tuned FEATURES.npz`."""
+"""Every method that classifies, under `compare --trials`: `python -m bench.accuracy.tuned FEATURES.npz`."""
 
 import argparse
 import subprocess

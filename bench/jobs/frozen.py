@@ -1,4 +1,4 @@
-"""Backbones beside their peers: `python -m bench.frozen WORK`. The default, `counts`, times nothing.
+"""Backbones beside their peers: `python -m bench.jobs.frozen WORK`. The default, `counts`, times nothing.
 
 `images` needs openvino and `texts` needs sentence-transformers, which are no dependencies of fastdg.
 """
@@ -272,7 +272,7 @@ WORKS = {"images": on_images, "texts": on_texts, "fine-tuning": on_fine_tuning, 
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.frozen", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m bench.jobs.frozen", description=__doc__)
     parser.add_argument("work", nargs="?", choices=["counts", *WORKS], default="counts")
     parser.add_argument("source", nargs="?", type=Path, help="a folder for images, or a CSV file for texts")
     parser.add_argument("--column", default="text")

@@ -1,4 +1,4 @@
-"""Compile the kernels for one GPU architecture, with no GPU: `python -m bench.compile_for_gpu 90` prints JSON.
+"""Compile the kernels for one GPU architecture, with no GPU: `python -m tools.compile_for_gpu 90` prints JSON.
 
 The real launchers run on tensors that have no memory, and each launch is compiled in place of being run, so Triton
 sees exactly the arguments that it would on that GPU. The calls are the `examples` of every module in kernels/.
@@ -23,9 +23,9 @@ import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
-from bench import wgmma_hazards
 from fastdg import kernels
 from fastdg.kernels import _launch, probe
+from tools import wgmma_hazards
 
 
 class Architecture(NamedTuple):

@@ -1,7 +1,7 @@
 """Training from image files, against training from an array and against the Pillow pipeline of fastdg 0.1.0.
 
-    python -m bench.images speed PACS --repeat 0      # one pair of runs; the figure is the median of the repeats
-    python -m bench.images accuracy PACS --seed 0     # every held-out domain, with each pipeline
+    python -m bench.jobs.images speed PACS --repeat 0      # one pair of runs; the figure is the median of the repeats
+    python -m bench.jobs.images accuracy PACS --seed 0     # every held-out domain, with each pipeline
 
 PACS is a `<domain>/<class>/<image>` folder. Each command joins its result to those in bench/results/images.json.
 """

@@ -1,4 +1,4 @@
-"""MatchDG with nearest and with balanced matching, by the command line's defaults: `python -m bench.matchings DATA`."""
+"""MatchDG with nearest and with balanced matching, by the command line's defaults: `python -m bench.accuracy.matchings DATA`."""
 
 import argparse
 import statistics
@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from bench import machine, report, results
-from bench.sets import data_sets
+from bench.accuracy.sets import data_sets
 from fastdg import Experiment
 
 SETS = ("heart", "hotels", "houses", "air", "lifting", "amazon_words", "pacs_resnet18", "pacs_dinov2")

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import torch
 
-from bench import measure
 from bench.ops import all_rows
-from bench.rows import GRAPHED, NotRun
+from bench.timing import measure
+from bench.timing.rows import GRAPHED, NotRun
 
 COMPILING = ("fastdg", "compiled", GRAPHED, "FlexAttention", "FlashLib")  # how the names of compiling sides end
 BYTES_EACH = 4 << 30  # of the card, for a process. Most sides take far less, and a few a little more.

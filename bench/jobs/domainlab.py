@@ -1,4 +1,4 @@
-"""DomainLab's own commands through `fastdg train`, and one of them beside DomainLab: `python -m bench.domainlab`."""
+"""DomainLab's own commands through `fastdg train`, and one of them beside DomainLab: `python -m bench.jobs.domainlab`."""
 
 import argparse
 import gzip
@@ -48,7 +48,7 @@ def _theirs(folder: Path, output: str) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.domainlab", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m bench.jobs.domainlab", description=__doc__)
     parser.add_argument("--python", required=True, type=Path, help="of an environment that has DomainLab 0.7.1")
     parser.add_argument("--mnist", required=True, type=Path, help="a folder of the four gzipped IDX files")
     args = parser.parse_args()

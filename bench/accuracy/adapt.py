@@ -1,4 +1,4 @@
-"""`fastdg.adapt` on real data: `python -m bench.adapt gains|harm|scale DATA`.
+"""`fastdg.adapt` on real data: `python -m bench.accuracy.adapt gains|harm|scale DATA`.
 
 Each held-out domain is split in two. One half is shown to `adapt`, and the other, which it never sees, is scored.
 """
@@ -17,9 +17,9 @@ import pandas as pd
 
 import fastdg
 from bench import machine, report, results
+from bench.accuracy.sets import data_sets
 from bench.jobs import in_a_fresh_process
-from bench.rows import peer
-from bench.sets import data_sets
+from bench.timing.rows import peer
 
 Row = list[str]
 SHOWN = 1200

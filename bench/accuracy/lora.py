@@ -1,4 +1,4 @@
-"""A frozen backbone, LoRA and full fine-tuning on the same images: `python -m bench.lora PACS/`."""
+"""A frozen backbone, LoRA and full fine-tuning on the same images: `python -m bench.accuracy.lora PACS/`."""
 
 import argparse
 import resource

@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 
 from bench import machine
-from bench.rows import GRAPHED, NotRun, Problem, Row, Side
+from bench.timing.rows import GRAPHED, NotRun, Problem, Row, Side
 from fastdg._shared import _backends
 
 SAMPLE_SECONDS = 0.02  # quick calls are repeated to fill one sample

@@ -1,4 +1,4 @@
-"""MatchDG on ten million samples and on a tenth: `python -m bench.scale`. Linux only; needs 8 GB of disk."""
+"""MatchDG on ten million samples and on a tenth: `python -m bench.jobs.scale`. Linux only; needs 8 GB of disk."""
 
 import tempfile
 import time

@@ -1,4 +1,4 @@
-"""Each method's step in ERM steps, on a ResNet-18: `python -m bench.steps`. The methods take turns."""
+"""Each method's step in ERM steps, on a ResNet-18: `python -m bench.jobs.steps`. The methods take turns."""
 
 import statistics
 import time
@@ -10,7 +10,7 @@ from torch import nn
 
 import fastdg
 from bench import machine, report, results
-from bench.rows import peer
+from bench.timing.rows import peer
 from fastdg.data.runtime import Runtime
 from fastdg.methods import METHODS
 from fastdg.train.batches import load_batches

@@ -58,7 +58,7 @@ def faults(results: dict[str, Any], data: str, device: str) -> list[str]:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.train_check", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tools.train_check", description=__doc__)
     parser.add_argument("data", choices=WRITERS)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--samples", type=int, default=960)

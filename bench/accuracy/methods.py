@@ -1,4 +1,4 @@
-"""Every method that can train on PACS features, under `compare`: `python -m bench.methods FEATURES.npz`."""
+"""Every method that can train on PACS features, under `compare`: `python -m bench.accuracy.methods FEATURES.npz`."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""`fastdg search` beside what a user would try instead: `python -m bench.search NAME DATA`.
+"""`fastdg search` beside what a user would try instead: `python -m bench.accuracy.search NAME DATA`.
 
 `tables` needs CatBoost, and AutoGluon in the Python that `--autogluon` names. Each peer gets the time that ours took.
 """
@@ -24,9 +24,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import accuracy_score, r2_score, roc_auc_score
 
 from bench import machine, report, results
+from bench.accuracy.sets import TABLES, data_sets
 from bench.jobs import seconds_of_command
-from bench.rows import peer
-from bench.sets import TABLES, data_sets
+from bench.timing.rows import peer
 from fastdg import Experiment
 from fastdg.data.runtime import has_bfloat16
 
