@@ -1,0 +1,1 @@
+"""How an op is timed: its rows, their measurement, and the trial of other tiles."""
