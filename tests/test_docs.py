@@ -125,13 +125,6 @@ def test_the_reference_is_that_of_the_code():
         assert path.read_text(encoding="utf-8") == text, "run python -m tools.reference"
 
 
-def test_the_written_help_is_that_of_the_flags():
-    """Each Python lays it out a little differently."""
-    for path, text in runpy.run_path(str(ROOT / "tools/reference.py"))["help_texts"]().items():
-        written, made = (set(re.findall(r"\w+", one)) for one in (path.read_text(encoding="utf-8"), text))
-        assert written == made, "run python -m tools.reference"
-
-
 def test_the_reference_has_what_a_user_calls_and_no_internal_setting() -> None:
     reference, settings = ((ROOT / "docs/reference" / name).read_text("utf-8") for name in ("python.md", "settings.md"))
     for call in ("Experiment.updated(", "Experiment.load(", "Predictor.load(", "Predictor.predict("):

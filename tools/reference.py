@@ -1,19 +1,12 @@
-"""Write the reference pages and each command's help from the code: `python -m tools.reference`."""
+"""Write the reference pages from the code: `python -m tools.reference`."""
 
 import inspect
-import io
-import os
 import re
 import textwrap
-from contextlib import redirect_stdout, suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import fastdg
-from fastdg import cli
-from fastdg.cli.console import Parser
 from fastdg.experiment.schema import SCHEMAS
 from fastdg.experiment.section import options_of
 from fastdg.methods import METHODS
@@ -102,19 +95,6 @@ def pages() -> dict[Path, str]:
     }
 
 
-def help_texts() -> dict[Path, str]:
-    texts = {}
-    for name, about in cli.COMMANDS.items():
-        with (
-            patch.dict(os.environ, COLUMNS="100", NO_COLOR="1"),
-            redirect_stdout(said := io.StringIO()),
-            suppress(SystemExit),
-        ):
-            import_module(f"fastdg.cli.{name}").main(Parser(prog=f"fastdg {name}", description=about), ["--help"])
-        texts[cli.HELP / f"{name}.txt"] = said.getvalue()
-    return texts
-
-
 if __name__ == "__main__":
-    for path, text in (pages() | help_texts()).items():
+    for path, text in pages().items():
         path.write_text(text, encoding="utf-8")

@@ -1,4 +1,4 @@
-"""MatchDG with nearest and with balanced matching, by the command line's defaults: `python -m bench.accuracy.matchings DATA`."""
+"""MatchDG with nearest and with balanced matching, by its defaults: `python -m bench.accuracy.matchings DATA`."""
 
 import argparse
 import statistics

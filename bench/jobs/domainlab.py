@@ -1,4 +1,4 @@
-"""DomainLab's own commands through `fastdg train`, and one of them beside DomainLab: `python -m bench.jobs.domainlab`."""
+"""DomainLab's commands through `fastdg train`, and one of them beside DomainLab: `python -m bench.jobs.domainlab`."""
 
 import argparse
 import gzip

@@ -6,16 +6,13 @@ import sys
 import time
 from collections.abc import Sequence
 from importlib import import_module
-from pathlib import Path
 
 from fastdg._shared._errors import InputError
 from fastdg.cli import console
 from fastdg.cli.console import Parser, fail
+from fastdg.cli.help import help_of
 
 STARTED: list[float] = []  # when the program did, which is before its slow imports
-HELP = Path(__file__).with_name(
-    "help"
-)  # It is written out, since making the flags takes the seconds of `import torch`.
 COMMANDS = {
     "train": "train a model on some domains and test it on others",
     "data": "show what the readers see in a data set",
@@ -38,11 +35,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     parsers = {name: commands.add_parser(name, help=text, description=text) for name, text in COMMANDS.items()}
     words = list(sys.argv[1:] if argv is None else argv)
     name = parser.parse_args(words[:1]).command
-    if words[1:] in (["--help"], ["-h"]) and (HELP / f"{name}.txt").exists():
-        console.say((HELP / f"{name}.txt").read_text(encoding="utf-8").rstrip())
+
+    def run() -> int:
+        return int(import_module(f"fastdg.cli.{name}").main(parsers[name], words[1:]))
+
+    if words[1:] in (["--help"], ["-h"]):
+        console.say(help_of(name, run))
         parser.exit()
     try:
-        status: int = import_module(f"fastdg.cli.{name}").main(parsers[name], words[1:])
+        return run()
     except KeyboardInterrupt:
         console.say("fastdg: interrupted", sys.stderr)
         return 130
@@ -51,7 +52,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     except (InputError, OSError, ImportError) as error:
         return fail(name, error, status=2)
-    return status
 
 
 def program() -> int:

@@ -33,10 +33,15 @@ def note(texts: Iterable[str], kind: str = "note") -> None:
         say(f"{kind}: {printable(text)}", sys.stderr)
 
 
+class Formatter(argparse.HelpFormatter):
+    def __init__(self, prog: str, **options: Any) -> None:
+        super().__init__(prog, width=98, **options)  # The cache keeps one text for every terminal.
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # No abbreviations: a flag added later would change the meaning of a user's script.
-        super().__init__(allow_abbrev=False, **options)
+        super().__init__(allow_abbrev=False, formatter_class=Formatter, **options)
 
     def error(self, message: str) -> NoReturn:
         """One line, where argparse would bury it under the usage."""

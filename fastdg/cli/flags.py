@@ -9,6 +9,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 import jsonargparse
 
 from fastdg.cli import domainlab
+from fastdg.cli.console import Formatter
 from fastdg.experiment import Experiment
 from fastdg.experiment.config import Config, layered
 from fastdg.experiment.method_choice import setting_key
@@ -54,7 +55,7 @@ class Flags(jsonargparse.ArgumentParser):
     """A flag that is left out leaves no trace in what `read` returns."""
 
     def __init__(self, prog: str = "fastdg", description: str | None = None, **options: Any) -> None:
-        plain: dict[str, Any] = {"allow_abbrev": False, "print_config": None, "formatter_class": argparse.HelpFormatter}
+        plain: dict[str, Any] = {"allow_abbrev": False, "print_config": None, "formatter_class": Formatter}
         super().__init__(prog=prog, description=description, **plain, **options)
         self.spelling: dict[str, str] = {}  # by key, such as "training.lr"
         self.hints: dict[str, Any] = {}

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import fastdg
+from fastdg.cli import main
 
 
 def problem():
@@ -42,6 +43,8 @@ def modules_after(*words):
 
 @pytest.mark.not_repeated
 def test_help_needs_no_torch_and_a_small_run_no_compiler(tmp_path):
+    with pytest.raises(SystemExit, match="0"):
+        main(["train", "--help"])  # The first fills the cache.
     said = modules_after("train", "--help")
     assert "--test-domains" in said and "torch" not in said
     (tmp_path / "t.csv").write_text("x,label,domain\n" + "".join(f"{i / 7},{i % 2},{i % 3}\n" for i in range(90)))
