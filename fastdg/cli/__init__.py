@@ -9,8 +9,8 @@ from importlib import import_module
 
 from fastdg._shared._errors import InputError
 from fastdg.cli import console
+from fastdg.cli.cached_help import help_of
 from fastdg.cli.console import Parser, fail
-from fastdg.cli.help import help_of
 
 STARTED: list[float] = []  # when the program did, which is before its slow imports
 COMMANDS = {

@@ -4,19 +4,19 @@ import os
 
 import pytest
 
-from fastdg.cli import help
+from fastdg.cli import cached_help
 
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
     (file := tmp_path / "package/cli/help.py").parent.mkdir(parents=True)
     file.touch()
-    monkeypatch.setattr(help, "__file__", str(file))
+    monkeypatch.setattr(cached_help, "__file__", str(file))
     return file
 
 
 def said(text):
-    return help.help_of("train", lambda: print(text))
+    return cached_help.help_of("train", lambda: print(text))
 
 
 def test_it_is_made_again_only_after_a_change_of_the_source_or_damage(source, cache_folder):
