@@ -5,9 +5,7 @@ They go by their commits: c2c6c19 and then 5f28a95, which were both called 0.1.0
 
 import hashlib
 import json
-import re
 import zlib
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,14 +18,16 @@ from fastdg.data.images import SizedImages, StoredImages
 from fastdg.data.loading import Loader, Pick
 from fastdg.data.transfer import tensors_in
 from fastdg.identity import what_matters
-from fastdg.reading.task import Request, Task
+from fastdg.reading.task import Task
 
 Values = dict[str, Any]
 
-# A run that an older release began goes on with that release's encoders. Its `data.encoding_version` says which.
-FULL_DECODE, OF_5F28A95 = 1, 2
-OLD_DATE = re.compile(r"\d{1,4}[-/.]\w{1,3}[-/.]\d{1,4}([ T].*)?|\d{1,2}:\d\d.*")
-OLD_ID = re.compile(r"(.*[\W_])?(?i:id|idx|index)|.*[a-z](Id|ID)|(?i:unnamed.*)")
+# What a run that was begun needs, to go on as it was. 50fe503 stored these as one number, `data.encoding_version`.
+AS_TODAY: Values = {"tables": "typed", "plain_preprocessing": False, "full_decode": False}
+AS_TODAY |= dict.fromkeys(("group_repeats", "round_features", "tailor_defaults"), True)
+AS_5F28A95: Values = dict.fromkeys(AS_TODAY, False) | {"tables": "basic", "plain_preprocessing": True}
+AS_C2C6C19 = AS_5F28A95 | {"full_decode": True}
+ENCODING_VERSIONS = {None: AS_TODAY, 1: AS_C2C6C19, 2: AS_5F28A95}
 BY_CRC = " (by its CRC)"
 FOREST = "trees tree_rate leaves leaf_rows column_share random_splits"
 BY_HEADER = {"find_ids": "header"}  # Up to 50fe503, no near-copies were sought, and every counter was an id.
@@ -44,7 +44,7 @@ LATER_SETTINGS = {
         "missing_values",
         "text_encoder",
         "unlabelled",
-        "encoding_version",
+        *AS_TODAY,
     ),
     "model": ("learner", "lora", "calibration", "threshold", "members", "weights", *FOREST.split()),
     "method": ("candidates",),
@@ -76,7 +76,10 @@ def model(described: Values, tensors: dict[str, Tensor]) -> tuple[Values, dict[s
 def _encoder_of_50fe503(state: Values) -> Values:
     """With the settings that make today's encoder, and those within it, do as they did up to version 2."""
     state = ENCODERS_OF_50FE503.get(state["kind"], {}) | state
+    state.pop("plain_backbone", None)  # What it decided is in the other fields.
     if "inputs" in state:
+        if state["inputs"].get("plain_backbone"):
+            state["may_round"] = False
         state["inputs"] = _encoder_of_50fe503(state["inputs"])
     if "columns" in state and state["kind"] == "table":
         state["columns"] = [*map(_encoder_of_50fe503, state["columns"])]
@@ -118,68 +121,21 @@ def _encoder(steps: Values, described: Values) -> Values:
         files = described["hugging_face"][described["backbone"]]
         return {"kind": kind, "column": steps.get("column", "text"), "files": files}
     if kind == "image":
-        return _image_encoder(steps["size"], steps.get("stored_size"))
+        size, stored = steps["size"], steps.get("stored_size")
+        return {"kind": kind, "shape": [3, size, size], "pixel_max": 255.0, "size": size, "stored_size": stored}
     if kind == "collated":
         return {"kind": kind}
     own: Values = {key: steps[key] for key in ("layout", "offset") if key in steps}
     return {"kind": kind, "shape": shape, "pixel_max": steps.get("white"), **own}
 
 
-def _image_encoder(size: int, stored_size: int | None) -> Values:
-    return {"kind": "image", "shape": [3, size, size], "pixel_max": 255.0, "size": size, "stored_size": stored_size}
-
-
-def _table_encoder(train: DomainDataset, request: Request) -> Values:
-    """5f28a95 standardised numbers as they were, kept 100 categories, and left out ids, dates and free text."""
-    rows, columns = train.positions.numpy(), list[Values]()
-    for column in train.x.columns:
-        decimal = train.x.decimal_mark(column)
-        cells, about = column.read(decimal, "plain").at(rows), {"name": column.header, "decimal": decimal}
-        known, words = cells.numbers[~np.isnan(cells.numbers)], np.count_nonzero(cells.words)
-        distinct, is_whole = np.unique(known), not (known % 1).any()
-        if words > len(known) or (len(distinct) <= 10 and words > len(known) / 20):
-            counts = Counter(sorted(filter(None, cells.names())))
-            commonest = [value for value, _ in counts.most_common(100)]
-            is_date = sum(bool(OLD_DATE.fullmatch(value)) for value in commonest[:20]) > len(commonest[:20]) / 2
-            if not (is_date or len(counts) > max(10, counts.total() / 2) or [*counts.values()] == [len(rows)]):
-                columns.append({"kind": "category", "categories": sorted(commonest), **about})
-            continue
-        is_id = len(known) == len(rows) >= 20 and np.ptp(known - rows) == 0
-        is_id |= bool(OLD_ID.fullmatch(column.header)) and len(distinct) > len(known) / 2
-        if len(distinct) > 1 and not (is_id and is_whole and not request.feature_columns):
-            filled = np.nan_to_num(cells.numbers, nan=(fill := float(np.median(known))))
-            levels = distinct if is_whole and 2 < len(distinct) <= min(32, len(known) / 20) else distinct[:0]
-            about |= {"fill": fill, "mean": float(filled.mean()), "scale": float(filled.std())}
-            about["notation"] = "plain"
-            columns.append({"kind": "number", "categories": [f"{level:.15g}" for level in levels], **about})
-    scales = [column["scale"] for column in columns if "scale" in column]
-    if len(scales) >= 100 and max(scales) < 30 * min(scales):
-        common = {"scale": float(np.sqrt(np.mean(np.square(scales))))}
-        columns = [column | common if "scale" in column else column for column in columns]
-    return {"kind": "table", "columns": columns}
-
-
-def has_plain_backbone(request: Request) -> bool:
-    """Both older releases squeezed every image bilinearly, divided deep ones by 257, and took the mean of any text."""
-    return request.encoding_version in (FULL_DECODE, OF_5F28A95)
-
-
-def encoder_of_old_run(task: Task, request: Request) -> Values | None:
-    """Where the release that began the run would have fitted another encoder than today's."""
-    if request.encoding_version and task.kind == "table":
-        return _table_encoder(task.train, request)
-    if request.encoding_version == FULL_DECODE and task.kind == "image" and request.image_size:
-        return _image_encoder(request.image_size, None) | {"plain_backbone": True, "tiff_reader": "pillow"}
-    return None
-
-
 def config(sections: dict[str, Values], version: int, begun: bool) -> dict[str, Values]:
     """`begun` says that it is of work which is to go on, and not a file of settings for new work."""
     data = sections.setdefault("data", {})
-    if version == 1 and data.pop("full_decode", False):
-        data["encoding_version"] = FULL_DECODE
-    elif version == 1 and begun:
-        data["encoding_version"] = OF_5F28A95
+    if "encoding_version" in data:
+        data |= ENCODING_VERSIONS.get(data.pop("encoding_version"), AS_5F28A95)
+    elif version == 1 and (data.get("full_decode") or begun):
+        data |= AS_C2C6C19 if data.get("full_decode") else AS_5F28A95
     if version < 3 and begun:
         data |= AS_50FE503_READ
     return sections
@@ -190,7 +146,7 @@ def config_of_run(flat: Values) -> dict[str, Values]:
     if "backbone" not in flat or "learner" in flat:
         return {}
     data = {"image_size": flat["image_size"], "augment": flat["augment"], **AS_50FE503_READ}
-    data["encoding_version"] = OF_5F28A95 if flat.get("stored_size") or not flat["image_size"] else FULL_DECODE
+    data |= AS_5F28A95 if flat.get("stored_size") or not flat["image_size"] else AS_C2C6C19
     if "data" in flat:  # Only a finished run says where its data was.
         data["source"] = flat["data"]
     # These are the domains that the parts had. They were chosen by domain only if they share none.
@@ -226,7 +182,8 @@ def checkpoint(contents: Values) -> Values:
 
 def identity(saved: Values) -> Values:
     """A setting that is newer than it had its default. Its digests were CRCs of some of the encoded inputs."""
-    defaults = dict.fromkeys(("val_domains", "mean", "std", *LATER_SETTINGS["data"][:-1])) | {"freeze_backbone": False}
+    later = [name for name in LATER_SETTINGS["data"] if name not in AS_TODAY]
+    defaults = dict.fromkeys(("val_domains", "mean", "std", *later)) | {"freeze_backbone": False}
     defaults |= {"adapter": "adapter", "objective": "classification", "ranks": 1}
     # A frozen backbone's features may differ in their last bits, from one machine or release to the next.
     kept = {k: v for k, v in saved.items() if not (k.endswith("'s inputs") and saved.get("freeze_backbone"))}
@@ -299,10 +256,10 @@ def plan(stored: Values) -> Values:
 def kept_from(plan: Values) -> dict[str, Values] | None:
     """Of a search that an older release began: the settings that it chose itself, and that no user gives."""
     first: dict[str, Values] = next(iter(plan.get("variants", {}).values()), {"data": {}})
-    if "encoding_version" not in first["data"]:
+    if not any(old.items() <= first["data"].items() for old in (AS_5F28A95, AS_C2C6C19)):
         return None
     model = {name: value for name, value in first["model"].items() if name in ("backbone", "freeze_backbone")}
-    return {"data": {"encoding_version": first["data"]["encoding_version"]}, "model": model}
+    return {"data": {name: first["data"][name] for name in AS_TODAY}, "model": model}
 
 
 def reading_of(plan: Values) -> dict[str, Values]:
@@ -313,9 +270,11 @@ def reading_of(plan: Values) -> dict[str, Values]:
 
 def given_as_keyed(given: dict[str, Values]) -> dict[str, Values]:
     """An experiment as it enters a trial's key, which what `config` wrote out does not change."""
-    return given | {
-        "data": {name: value for name, value in given["data"].items() if (name, value) not in AS_50FE503_READ.items()}
-    }
+    data = {name: value for name, value in given["data"].items() if (name, value) not in AS_50FE503_READ.items()}
+    for number, settings in ENCODING_VERSIONS.items():
+        if settings.items() <= data.items():
+            data = {name: data[name] for name in data.keys() - settings.keys()} | {"encoding_version": number}
+    return given | {"data": data}
 
 
 def plan_fingerprint(task: Task, labels_only: bool) -> Values:
@@ -329,7 +288,8 @@ def plan_fingerprint(task: Task, labels_only: bool) -> Values:
 
 def as_keyed(chosen: Values) -> Values:
     """A run's settings as they enter a trial's key. One that is newer than 50fe503 changes no key while it is unset."""
-    return {name: value for name, value in chosen.items() if value is not None or name not in AFTER_50FE503}
+    kept = {name: value for name, value in chosen.items() if value is not None or name not in AFTER_50FE503}
+    return {name: value for name, value in kept.items() if name not in AS_TODAY}  # `given_as_keyed` has these.
 
 
 def trial_key(given: dict[str, Values], resolved: dict[str, Values], *more: Any) -> str:
@@ -338,9 +298,10 @@ def trial_key(given: dict[str, Values], resolved: dict[str, Values], *more: Any)
     def as_it_was(sections: dict[str, Values], complete: bool) -> dict[str, Values]:
         old = {title: values if title == "method" else what_matters(values) for title, values in sections.items()}
         old["data"] |= {name: sections["data"][name] for name in ("source", "data_dir") if name in sections["data"]}
-        if complete or old["data"]["encoding_version"] == FULL_DECODE:
-            old["data"]["full_decode"] = old["data"]["encoding_version"] == FULL_DECODE
-        return {t: {k: v for k, v in own.items() if k not in LATER_SETTINGS.get(t, ())} for t, own in old.items()}
+        old = {t: {k: v for k, v in own.items() if k not in LATER_SETTINGS.get(t, ())} for t, own in old.items()}
+        if complete or sections["data"]["full_decode"]:
+            old["data"]["full_decode"] = sections["data"]["full_decode"]
+        return old
 
     if given["model"].get("learner") == "linear":  # The baseline was a network with no layers of its own.
         frozen = given["model"] | {"freeze_backbone": True, "adapter": "linear"}

@@ -34,6 +34,9 @@ class Objective:
     has_flags: ClassVar[bool] = False  # Each output has a label of its own: 0, 1, or NaN for unknown.
     has_positions: ClassVar[bool] = False  # A sample's outputs are a sequence, so samples do not stack into a table.
 
+    def __str__(self) -> str:
+        return self.name
+
     def in_words(self, outputs: int) -> str:
         return f"{outputs} classes" if self.has_classes else self.name
 
@@ -297,8 +300,8 @@ class Tokens(Objective):
         return outputs[:, : targets.shape[1]]
 
 
-CLASSIFICATION = Classification()
-OBJECTIVES: dict[str, Objective] = {one.name: one for one in (CLASSIFICATION, Regression(), Multilabel(), Tokens())}
+CLASSIFICATION, REGRESSION, MULTILABEL, TOKENS = Classification(), Regression(), Multilabel(), Tokens()
+OBJECTIVES: dict[str, Objective] = {one.name: one for one in (CLASSIFICATION, REGRESSION, MULTILABEL, TOKENS)}
 
 
 def has_rare_classes(labels: Tensor) -> bool:

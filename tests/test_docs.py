@@ -129,7 +129,7 @@ def test_the_reference_has_what_a_user_calls_and_no_internal_setting() -> None:
     reference, settings = ((ROOT / "docs/reference" / name).read_text("utf-8") for name in ("python.md", "settings.md"))
     for call in ("Experiment.updated(", "Experiment.load(", "Predictor.load(", "Predictor.predict("):
         assert call in reference
-    assert "encoding_version" not in settings
+    assert "without_incidentals" not in reference and "`clip_numbers`" in settings
 
 
 def test_the_example_of_an_encoder_trains_and_predicts(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:

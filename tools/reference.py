@@ -14,7 +14,7 @@ from fastdg.methods import METHODS
 DOCS = Path(__file__).parents[1] / "docs"
 NOTICE = "<!-- Written by `python -m tools.reference`. Edit the code, not this page. -->"
 # Settings and members that only fastdg itself uses. Listing one would make it a promise.
-INTERNAL = ("encoding_version", "Experiment.without_incidentals", "Predictor.whole")
+INTERNAL = ("Experiment.without_incidentals", "Predictor.whole")
 
 
 def settings_table(schema: Any) -> str:

@@ -124,7 +124,7 @@ class Embedder:
             samples = unlabelled(Table.of_texts("texts", "text", inputs))
             encoder = TextEncoder(column="text", files=tokeniser_files(backbone))
         model = SimpleNamespace(backbone=backbone, pretrained=True, mean=None, std=None)
-        self.frozen = FrozenEncoder.above(encoder, samples, model, [])
+        self.frozen = FrozenEncoder.above(encoder, samples, model, Context())
         self.samples, self.prepared = (
             samples,
             self.frozen.prepare(samples, Context(Request(augment=False, cache=False))),

@@ -46,12 +46,12 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     columns = profile(task)
     notes = task.notes + profile_notes(columns) + leak_warnings(columns)
     notes += [f"fastdg train will refuse this: {why}" for why in filter(None, [what_is_unlearnable(task)])]
-    counts, classes = _counts(task), task.train.classes if task.train.objective == "classification" else ["samples"]
+    counts, classes = _counts(task), task.train.classes if task.train.goal.has_classes else ["samples"]
     if own.get("json"):
         print(json.dumps(_summary(task, counts, classes, notes) | {"features": columns}, indent=1))
         return 0
     print(_table(counts, classes))
-    kind = f"{len(classes)} classes" if task.train.objective == "classification" else task.train.objective
+    kind = task.train.goal.in_words(len(classes))
     print(
         f"\n{kind}, {len(counts)} domains; " + ", ".join(f"{name} {len(part)}" for name, part in task.parts().items())
     )
@@ -66,7 +66,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
 
 def _counts(task: Task) -> dict[Any, dict[Any, int]]:
     """By domain and class, of the pairs that have samples."""
-    data, classifies = task.train, task.train.objective == "classification"
+    data, classifies = task.train, task.train.goal.has_classes
     domains = torch.cat([part.domains for part in task.parts().values()])
     labels = torch.cat([part.labels for part in task.parts().values()]) if classifies else 0
     width, counts = len(data.classes), dict[Any, dict[Any, int]]()

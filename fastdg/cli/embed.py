@@ -85,7 +85,7 @@ def _of_images(experiment: Setup, runtime: Runtime) -> tuple[dict[str, np.ndarra
     experiment = before_encoding(experiment, task)
     context = Context(Request(**experiment.data), runtime, notes=notes)
     images = ImageEncoder.fit(task, experiment.model.backbone, context)
-    encoder = FrozenEncoder.above(images, samples, experiment.model, notes)
+    encoder = FrozenEncoder.above(images, samples, experiment.model, context)
     # Each image is decoded once, so only its features are worth keeping.
     prepared = encoder.prepare(samples, replace(context, request=replace(context.request, cache=False)))
     if not len(rows := prepared.positions.numpy()):
@@ -106,7 +106,7 @@ def _as_arrays(task: Task) -> dict[str, np.ndarray]:
         labels = part.labels.numpy()
         own = {
             "x": part.x[part.positions.numpy()],
-            "y": np.array(part.classes)[labels] if part.objective == "classification" else labels,
+            "y": np.array(part.classes)[labels] if part.goal.has_classes else labels,
             "domain": np.array(part.domain_names)[part.domains.numpy()],
         }
         if part.objects is not None:

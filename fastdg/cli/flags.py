@@ -73,7 +73,7 @@ class Flags(jsonargparse.ArgumentParser):
     def add_section(self, title: str, leave_out: Collection[str] = ()) -> None:
         group = self.add_argument_group(title, ABOUT.get(title))
         for name, option in options_of(SCHEMAS[title]).items():
-            if name not in (*leave_out, "encoding_version"):
+            if name not in leave_out:
                 self._add(group, f"{title}.{name}", _flag(title, name), option, _help(option))
 
     def add_methods(self, chosen: type[Method] | None, others: Sequence[type[Method]] = ()) -> None:

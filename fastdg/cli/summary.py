@@ -16,7 +16,7 @@ def opening(job: Job) -> str:
     run, config = job.run, job.run.config
     parts = [
         f"{_what_trains(job)} on {config['data']}: {len(run.data)} training samples",
-        f"{len(run.data.classes)} classes" if run.data.objective == "classification" else run.data.objective,
+        run.data.goal.in_words(len(run.data.classes)),
         config["device"],
         config["precision"],
     ]

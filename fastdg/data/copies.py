@@ -65,7 +65,7 @@ def keep_near_copies_together(train: DomainDataset, others: Iterable[DomainDatas
     if type(x := train.x) is not np.ndarray or x.ndim != 2 or train.objects is not None:
         return
     scaled = on_one_scale(x.T[:: 1 + x.shape[1] // (4 * MOST_COLUMNS)], train.positions.numpy())
-    kinds = train.groups() if train.objective == "classification" else train.domains
+    kinds = train.groups() if train.goal.has_classes else train.domains
     if (keys := near_copies([*islice(scaled, MOST_COLUMNS)], train.positions, kinds, notes)) is not None:
         for part in (train, *others):
             part.units = keys[part.positions]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fastdg._shared._errors import InputError
-from fastdg.objectives import NO_LABEL, Objective
+from fastdg.objectives import CLASSIFICATION, MULTILABEL, NO_LABEL, REGRESSION, Objective
 
 Name = int | str
 MOST_CLASSES = 50  # that a column of whole numbers is taken for, where no objective is given
@@ -43,12 +43,12 @@ def _are_whole(values: np.ndarray) -> bool:
     )
 
 
-def likely_objective(labels: np.ndarray, counts_too: bool) -> str:
+def likely_objective(labels: np.ndarray, counts_too: bool) -> Objective:
     """Of numbers `[N, outputs]`, with NaN for gaps. With `counts_too`, many whole numbers are no classes."""
     known = np.unique(labels[~np.isnan(labels)].astype(np.float64))
     if labels.shape[1] > 1:
-        return "multilabel" if set(known[:3]) <= {0, 1} else "regression"
-    return "classification" if _are_whole(known) and not (counts_too and len(known) > MOST_CLASSES) else "regression"
+        return MULTILABEL if set(known[:3]) <= {0, 1} else REGRESSION
+    return CLASSIFICATION if _are_whole(known) and not (counts_too and len(known) > MOST_CLASSES) else REGRESSION
 
 
 def encode_labels(objective: Objective, labels: Any, length: int) -> tuple[list[Name], Tensor]:

@@ -102,7 +102,7 @@ def hold_out(data: DomainDataset, share: float, generator: torch.Generator) -> t
     order = torch.randperm(count, generator=generator)
     order = order[groups[order].argsort(stable=True)]
     spare = order[1:][groups[order].diff() == 0]
-    if not len(spare) and (data.units is not None or data.objective == "regression"):
+    if not len(spare) and (data.units is not None or data.goal.has_units):
         spare = order[1:]
     if not len(spare):
         raise InputError("too few samples to hold out validation data: no class has two in any domain")

@@ -14,7 +14,6 @@ from fastdg.data.dataset import DomainDataset, LazyRows, is_sparse
 from fastdg.data.images import ImageFiles, SizedImages, as_input, damaged
 from fastdg.data.loading import input_shape
 from fastdg.encoding.encoder import Context, Encoder
-from fastdg.migrations import has_plain_backbone
 from fastdg.models.backbones import is_file
 from fastdg.reading.later import Later, read_images_or_arrays
 from fastdg.reading.task import Task
@@ -32,14 +31,13 @@ class ArrayEncoder(Encoder):
     layout: str = "as_stored"  # or "no_channels", or "channels_last"
     pixel_max: float | None = None
     offset: list[float] | None = None  # moves columns or channels that lie far from zero, such as timestamps, to it
-    plain_backbone: bool = False
     tiff_reader: str = ImageFiles.tiff_reader
 
     @classmethod
     def fit(cls, task: Task, backbone: str | None, context: Context) -> Encoder:
-        x, offset, plain = task.train.x, None, has_plain_backbone(context.request)
+        x, offset = task.train.x, None
         if not isinstance(x, np.ndarray | Tensor):
-            return cls(shape=input_shape(task.train), plain_backbone=plain)
+            return cls(shape=input_shape(task.train))
         channels_last = x.ndim == 4 and x.shape[3] in (1, 3) and x.shape[1] not in (1, 3)
         layout = "no_channels" if x.ndim == 3 else "channels_last" if channels_last else "as_stored"
         if isinstance(x, np.ndarray) and x.dtype not in USED_AS_STORED and not task.pixel_max:
@@ -51,7 +49,7 @@ class ArrayEncoder(Encoder):
             offset = np.where(far, sample[:, 0], 0).tolist() if far.any() else None
         pixel_max = 255.0 if x.ndim > 2 and str(x.dtype).endswith("uint8") else task.pixel_max
         shape = list(_in_layout(x, layout).shape[1:])
-        return cls(shape=shape, layout=layout, pixel_max=pixel_max, offset=offset, plain_backbone=plain)
+        return cls(shape=shape, layout=layout, pixel_max=pixel_max, offset=offset)
 
     def read(self, inputs: Any, context: Context) -> Later:
         return read_images_or_arrays(inputs, context.request, context.notes)

@@ -25,7 +25,7 @@ def without_copies(task: Task, encoder: Encoder, context: Context) -> Task:
     A published benchmark keeps its splits.
     """
     train, request = task.train, context.request
-    if train.benchmark is not None or request.encoding_version or not request.check_inputs:
+    if train.benchmark is not None or not request.group_repeats or not request.check_inputs:
         return task
     keys, parts, skipped = _keys(train.x, list(encoder.in_words()), task), task.parts(), dict[str, list[str]]()
     is_crowded = encoder.possible_inputs() < FEWEST * len(train)

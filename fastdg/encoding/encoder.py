@@ -43,8 +43,6 @@ class Encoder:
 
     shape: list[int]  # of one encoded sample; empty where a `collate` makes the batches
     pixel_max: float | None = None  # the value of a full channel, if the samples are images of a known range
-    # Of all that a backbone's makers prescribe, only the size, the mean and the deviation are followed.
-    plain_backbone: bool = False
 
     @classmethod
     def usual_data(cls, backbone: str) -> dict[str, Any]:
@@ -88,17 +86,17 @@ class Encoder:
     def usual_backbone(self) -> str:
         return {1: "adapter", 3: "cnn"}.get(len(self.shape), "mlp")
 
-    def normalisation(self, backbone: str, train: DomainDataset, roots: bool = True) -> dict[str, Any]:
+    def normalisation(self, backbone: str, train: DomainDataset, roots: bool, plain: bool) -> dict[str, Any]:
         """For the first layer of a network: the backbone's own, for RGB of a known range, or else `train`'s."""
         if not self.shape:
             return {}
-        own, scale = about(backbone, self.plain_backbone), self.pixel_max
+        own, scale = about(backbone, plain), self.pixel_max
         if own.mean and own.std and scale and self.shape[0] == len(own.mean):
             return {"mean": [scale * m for m in own.mean], "std": [scale * s for s in own.std]}
         if backbone not in DIRECTLY_FITTED or len(self.shape) != 1:
             return channel_statistics(train)
         # A linear model stays linear in its inputs, and a regression may need their sizes.
-        roots = roots and backbone == "adapter" and train.objective == "classification" and self.shape[0] >= WIDE
+        roots = roots and backbone == "adapter" and train.goal.has_classes and self.shape[0] >= WIDE
         return vector_statistics(train, roots)
 
     def in_words(self) -> dict[str, str]:

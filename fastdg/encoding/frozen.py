@@ -37,6 +37,7 @@ class FrozenEncoder(Encoder):
     inputs: Encoder
     blueprint: Blueprint
     shape: list[int]
+    may_round: bool = True  # to bfloat16
 
     @cached_property
     def network(self) -> nn.Module:
@@ -49,12 +50,12 @@ class FrozenEncoder(Encoder):
             return backbone_digest(self.network, self.blueprint, self.inputs)
 
     @classmethod
-    def above(cls, inputs: Encoder, train: DomainDataset, model: Any, notes: list[str]) -> "FrozenEncoder":
+    def above(cls, inputs: Encoder, train: DomainDataset, model: Any, context: Context) -> "FrozenEncoder":
         """`model` has an experiment's settings. The features must not depend on which domains train."""
         if model.backbone is None:
             raise InputError("say which backbone to freeze, with --backbone")
-        inputs = inputs.unaugmented()
-        plain = inputs.plain_backbone
+        plain, notes = context.request.plain_preprocessing, context.notes
+        inputs = inputs if plain else inputs.unaugmented()
         own, scale, normalisation = about(model.backbone, plain) if inputs.shape else None, inputs.pixel_max, {}
         if own is not None:
             usual = ((own.mean, own.std) if own.mean and own.std else IMAGENET) if scale else ([0.0], [1.0])
@@ -68,7 +69,7 @@ class FrozenEncoder(Encoder):
             network, width = blueprint.build_frozen(pretrained=model.pretrained is not False)
         if (model.pretrained is False or model.backbone in BUILT_IN) and list(network.parameters()):
             notes.append(f"{model.backbone} is frozen without pretrained weights, so its features are random ones")
-        encoder = cls(inputs=inputs, blueprint=blueprint, shape=[width])
+        encoder = cls(inputs=inputs, blueprint=blueprint, shape=[width], may_round=context.request.round_features)
         encoder.network = network
         return encoder
 
@@ -87,10 +88,10 @@ class FrozenEncoder(Encoder):
 
     @property
     def exact(self) -> bool:
-        """Whether bfloat16 is ruled out: by the user, or since an older release began the run."""
+        """Whether bfloat16 is ruled out, for this process or for this model."""
         if (asked := os.environ.get("FASTDG_FEATURES") or "auto") not in ("auto", "float32"):
             raise InputError(f"FASTDG_FEATURES must be auto or float32, got {asked!r}")
-        return asked == "float32" or self.inputs.plain_backbone
+        return asked == "float32" or not self.may_round
 
     def store(self, context: Context) -> FeatureStore:
         """Features that must be float32's are kept apart from those that may be rounded."""
@@ -127,6 +128,6 @@ class FrozenEncoder(Encoder):
     def networks(self) -> list[nn.Module]:
         return [self.network]
 
-    def normalisation(self, backbone: str, train: DomainDataset, roots: bool = True) -> dict[str, Any]:
+    def normalisation(self, backbone: str, train: DomainDataset, roots: bool, plain: bool) -> dict[str, Any]:
         """One scale for all the features, whatever is above them."""
-        return super().normalisation("adapter", train, roots=backbone == "adapter")
+        return super().normalisation("adapter", train, backbone == "adapter", plain)

@@ -14,7 +14,6 @@ from fastdg.data.framing import Framing
 from fastdg.data.images import ImageFiles, SizedImages
 from fastdg.encoding.array import ArrayEncoder, without_damaged
 from fastdg.encoding.encoder import Context, Encoder, state_of
-from fastdg.migrations import has_plain_backbone
 from fastdg.models.backbones import about
 from fastdg.reading.task import Task
 
@@ -54,14 +53,15 @@ class ImageEncoder(ArrayEncoder):
     @classmethod
     def fit(cls, task: Task, backbone: str | None, context: Context) -> Encoder:
         size, images, rows = context.request.image_size or USUAL_SIZE, task.train.x, task.train.positions.numpy()
-        encoder = cls(shape=[3, size, size], pixel_max=255.0, size=size, stored_size=round(size * MARGIN))
-        if has_plain_backbone(context.request):
-            return replace(encoder, plain_backbone=True, tiff_reader="pillow")
+        stored_size = None if context.request.full_decode else round(size * MARGIN)
+        encoder = cls(shape=[3, size, size], pixel_max=255.0, size=size, stored_size=stored_size)
+        if context.request.plain_preprocessing:
+            return replace(encoder, tiff_reader="pillow")
         if backbone and (own := about(backbone)).framing:
             encoder = replace(encoder.unaugmented(), **own.framing._asdict())
             context.notes += [f"{backbone}: {own.caveat}"] if own.caveat else []
-        if side := images.common_side():
-            encoder.stored_size = min(encoder.stored_size or size, max(1, round(side / encoder.zoom)))
+        if encoder.stored_size and (side := images.common_side()):
+            encoder.stored_size = min(encoder.stored_size, max(1, round(side / encoder.zoom)))
         if found := range_of(images.deep_values(spread(rows, FITTED_ON))):
             encoder.pixel_range = found
             context.notes.append(f"in images of over 8 bits, {found[0]:g} is black and {found[1]:g} is white")
@@ -69,7 +69,7 @@ class ImageEncoder(ArrayEncoder):
 
     def unaugmented(self) -> "ImageEncoder":
         """With one resize, straight to `size`."""
-        if self.plain_backbone or self.stored_size is None:
+        if self.stored_size is None:
             return self
         return replace(self, stored_size=min(self.stored_size, self.size), oversampling=2)
 

@@ -24,7 +24,6 @@ from fastdg.encoding.table import TableEncoder
 from fastdg.encoding.text import TextEncoder
 from fastdg.encoding.vector import VectorEncoder
 from fastdg.encoding.words import WordsEncoder
-from fastdg.migrations import encoder_of_old_run
 from fastdg.models.blueprint import Blueprint, Frozen
 from fastdg.models.small import FOR_VECTORS
 from fastdg.reading.task import Task
@@ -82,14 +81,13 @@ class Encoded(Task):
 
 def encoded(task: Task, model: Any, context: Context, is_a_fold: bool = False) -> Encoded:
     """Fit an encoder on the training part, and apply it to all. `model` has an experiment's settings of that name."""
-    old = encoder_of_old_run(task, context.request)
     # Text that no backbone of its own takes is a table of one column.
     kind = "table" if task.kind == "text" and model.backbone in FOR_VECTORS else task.kind
-    encoder = restored(old) if old else ENCODERS[kind].fit(task, model.backbone, context)
+    encoder = ENCODERS[kind].fit(task, model.backbone, context)
     if not is_a_fold:
         task = without_copies(task, encoder, context)
     if model.freeze_backbone:
-        encoder = FrozenEncoder.above(encoder, task.train, model, context.notes)
+        encoder = FrozenEncoder.above(encoder, task.train, model, context)
     wanted = torch.cat([part.positions for part in task.parts().values()]).unique()
     prepared = encoder.prepare(unlabelled(task.train.x, task.train.collate).subset(wanted), context)
     if not torch.isin(task.train.positions, prepared.positions).any():

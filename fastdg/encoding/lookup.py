@@ -63,7 +63,7 @@ def label_weights(x: Any, train: DomainDataset, penalty: float) -> tuple[Tensor,
 
 def _targets(train: DomainDataset) -> NDArray[np.float64]:
     """Each is taken relative to its domain's mean, so that an item gets no credit for the domains that it is in."""
-    if train.objective == "classification":
+    if train.goal.has_classes:
         commonest = train.labels.bincount().argsort(descending=True, stable=True)[:MOST_OUTPUTS]
         targets = (train.labels[:, None] == (commonest[:1] if len(commonest) == 2 else commonest)).double()
     else:

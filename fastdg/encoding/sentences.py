@@ -51,8 +51,10 @@ class SentenceEncoder(ColumnEncoder):
         if backbone not in table.computed:
             try:
                 model = SimpleNamespace(backbone=backbone, pretrained=True, mean=None, std=None)
-                tokens = TextEncoder(column="text", files=tokeniser_files(backbone))
-                table.computed[backbone] = FrozenEncoder.above(tokens, train, model, context.notes)
+                tokens = TextEncoder(
+                    column="text", files=tokeniser_files(backbone, context.request.plain_preprocessing)
+                )
+                table.computed[backbone] = FrozenEncoder.above(tokens, train, model, context)
             except InputError as error:
                 if context.request.text_encoder:
                     raise

@@ -12,6 +12,7 @@ from torch import nn
 
 from fastdg._shared._errors import InputError
 from fastdg.data.dataset import DomainDataset
+from fastdg.encoding.basic_columns import basic_encoder
 from fastdg.encoding.category import LONG_CODE, CategoryEncoder
 from fastdg.encoding.column import ColumnEncoder
 from fastdg.encoding.date import DateEncoder
@@ -49,8 +50,9 @@ class TableEncoder(Encoder):
     def fit(cls, task: Task, backbone: str | None, context: Context) -> Encoder:
         """A column that the user named, and that cannot serve, is refused and not left out."""
         table, train, request, columns = task.train.x, task.train, context.request, []
+        is_basic = request.tables == "basic" and task.kind == "table"
         for column in table.columns:
-            if not isinstance(found := _encoder_of(column, task, context), str):
+            if not isinstance(found := (basic_encoder if is_basic else _encoder_of)(column, task, context), str):
                 columns.append(found)
             elif request.feature_columns and found.startswith("looks"):
                 raise InputError(f"the column {column.header!r} {found}, so it cannot be one of --feature-columns")
@@ -65,8 +67,9 @@ class TableEncoder(Encoder):
         if texts := sorted(one.name for one in columns if isinstance(one, WordsEncoder) and not one.tags):
             texts.sort(key=lambda name: sum(map(len, table[name].cells[train.positions.numpy()])))  # A title first.
             columns += filter(None, [SentenceEncoder.of(table, texts, train, context)])
-        # In an order of their own, so that the file's makes no other model.
-        return cls(columns=sorted(columns, key=lambda one: [*map(key_of, one.headers())]), gaps=request.gaps or [])
+        if not is_basic:  # In an order of their own, so that the file's makes no other model.
+            columns.sort(key=lambda one: [*map(key_of, one.headers())])
+        return cls(columns=columns, gaps=request.gaps or [])
 
     def headers(self) -> list[str]:
         return [*dict.fromkeys(header for column in self.columns for header in column.headers())]
@@ -98,7 +101,7 @@ class TableEncoder(Encoder):
     def possible_inputs(self) -> float:
         return math.prod(float(column.possible_inputs()) for column in self.columns)
 
-    def normalisation(self, backbone: str, train: DomainDataset, roots: bool = True) -> dict[str, Any]:
+    def normalisation(self, backbone: str, train: DomainDataset, roots: bool, plain: bool) -> dict[str, Any]:
         """Each column's encoder has done it."""
         return {"mean": [0.0] * self.shape[0], "std": [1.0] * self.shape[0]}
 

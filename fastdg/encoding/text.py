@@ -12,7 +12,6 @@ from fastdg._shared._errors import InputError
 from fastdg._shared._random import generator_for
 from fastdg.data.dataset import DomainDataset
 from fastdg.encoding.encoder import Context, Encoder
-from fastdg.migrations import has_plain_backbone
 from fastdg.models.huggingface import Files, Tokenise, is_hugging_face, tokeniser_files
 from fastdg.reading.later import Later, read_columns
 from fastdg.reading.task import Task
@@ -44,7 +43,6 @@ class TextEncoder(Encoder):
 
     column: str
     files: Files | None = field(repr=False)  # of its tokeniser; without any, a batch is a list of strings
-    plain_backbone: bool = False
 
     def __post_init__(self) -> None:
         self.shape = []
@@ -58,9 +56,8 @@ class TextEncoder(Encoder):
     def fit(cls, task: Task, backbone: str | None, context: Context) -> Encoder:
         if backbone is not None and not is_hugging_face(backbone):
             raise InputError(f"the backbone {backbone!r} cannot take text; use a Hugging Face text encoder, as hf:NAME")
-        plain = has_plain_backbone(context.request)
-        files = tokeniser_files(backbone, plain) if backbone else None
-        return cls(column=task.train.x.headers[0], files=files, plain_backbone=plain)
+        files = tokeniser_files(backbone, context.request.plain_preprocessing) if backbone else None
+        return cls(column=task.train.x.headers[0], files=files)
 
     def read(self, inputs: Any, context: Context) -> Later:
         return read_columns(inputs, [self.column], context.request, context.notes)

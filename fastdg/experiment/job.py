@@ -42,7 +42,8 @@ from fastdg.train.storage import python_files
 from fastdg.train.timing import advice
 
 # The other settings of the data only say where it is and which samples to take, and its digests show what came of them.
-ENCODING_SETTINGS = ("image_size", "decimal", "day_first", "categorical_columns", "missing_values", "text_encoder")
+ENCODING_SETTINGS = ["image_size", "decimal", "day_first", "categorical_columns", "missing_values", "text_encoder"]
+ENCODING_SETTINGS += ["tables", "full_decode", "plain_preprocessing"]
 OF_LEARNERS = {"forest": tuple(options_of(ForestParts)), "blend": ("members", "weights")}
 
 
@@ -184,10 +185,10 @@ def prepare(experiment: Setup, task: Task | None = None, callbacks: Iterable[Cal
 
 
 def _with_precision_for(experiment: Setup, runtime: Runtime) -> Runtime:
-    """What "auto" can tell before the model exists. To older releases it meant bfloat16 for any model on a GPU."""
+    """What "auto" can tell before the model exists. Untailored, it is bfloat16 for any model on a GPU."""
     if not runtime.automatic:
         return runtime
-    if experiment.data.encoding_version:
+    if not experiment.data.tailor_defaults:
         return replace(runtime.for_evaluation(), automatic=False)
     is_plain = experiment.model.freeze_backbone or experiment.model.backbone in FOR_VECTORS
     return replace(runtime, precision=torch.float32) if is_plain else runtime

@@ -70,10 +70,10 @@ def _for_text(experiment: S, task: Task) -> S:
         return experiment.updated(model={"backbone": None, "freeze_backbone": False, "pretrained": None})
     if task.kind == "table" or model.backbone:
         return experiment
-    if not {"freeze_backbone", "adapter", "pretrained", "lora"} & model.keys() and not experiment.data.encoding_version:
+    if not {"freeze_backbone", "adapter", "pretrained", "lora"} & model.keys() and experiment.data.tailor_defaults:
         return experiment.updated(model={"backbone": "adapter" if model.learner == "network" else "linear"})
     backbone = encoder_for(train.x.columns[0].at(train.positions.numpy()[:: 1 + len(train) // 500]).texts())
-    backbone = FOR_ENGLISH if experiment.data.encoding_version else backbone
+    backbone = backbone if experiment.data.tailor_defaults else FOR_ENGLISH
     return experiment.updated(model={"freeze_backbone": not model.lora} | dict(model) | {"backbone": backbone})
 
 
@@ -120,7 +120,7 @@ def resolve(experiment: S, task: Encoded) -> S:
 def _balances(experiment: Setup, task: Encoded, model: dict[str, Any], rows_a_step: int) -> bool:
     """Balanced matching is mostly the better, and takes several searches' time."""
     settings = experiment.method.settings
-    if settings.approximate or settings.candidates or experiment.data.encoding_version:
+    if settings.approximate or settings.candidates or not experiment.data.tailor_defaults:
         return False
     if len(task.train) <= LARGE:
         return True
@@ -170,7 +170,7 @@ def _training(training: Section, model: dict[str, Any], task: Encoded) -> dict[s
     if pretrained is not False and "lr" not in training:
         usual["lr"] = _fine_tuning_rate(model, task)
         usual |= {"fit_head": True} if fits_head else {"head_lr": NEW_HEAD_RATE}
-    elif fits_head and not task.context.request.encoding_version:  # A run that an older release began has none.
+    elif fits_head and task.context.request.tailor_defaults:
         usual["fit_head"] = True
     if model["kind"] != "hduva":
         usual = _for_vectors(_trained_network(model), task) | usual
@@ -191,18 +191,14 @@ def _fine_tuning_rate(model: dict[str, Any], task: Encoded) -> float:
     if model["lora"]:
         return LORA_RATE
     is_transformer = is_hugging_face(model["backbone"]) or TRANSFORMERS.search(Path(model["backbone"]).name)
-    is_gentle = is_transformer and len(task.encoder.shape) == 3 and not task.context.request.encoding_version
+    is_gentle = is_transformer and len(task.encoder.shape) == 3 and task.context.request.tailor_defaults
     return TRANSFORMER_RATE if is_gentle else FINE_TUNING_RATE
 
 
 def usual_metric(task: Encoded) -> str:
     """One that always guessing the commonest class cannot win."""
     train = task.train
-    if (
-        train.objective == "classification"
-        and has_rare_classes(train.labels)
-        and not task.context.request.encoding_version
-    ):
+    if train.objective == "classification" and has_rare_classes(train.labels) and task.context.request.tailor_defaults:
         return "balanced_accuracy"
     return OBJECTIVES[train.objective].metrics[0]
 
@@ -229,7 +225,7 @@ def _for_vectors(backbone: str, task: Encoded) -> dict[str, Any]:
         return start | {"lr": 3e-3}
     # The direct fit is hard to better, and steps on the head would only undo its shrinkage.
     recipe = start | {"lr": 3e-4, "head_lr": 1e-6, "epochs": 5}
-    if (size := _batch_size(task, steps=100)) > 64 and not task.context.request.encoding_version:
+    if (size := _batch_size(task, steps=100)) > 64 and task.context.request.tailor_defaults:
         recipe |= {"batch_size": size, "lr": round(3e-4 * (size / 64) ** 0.5, 5)}
     return recipe
 
@@ -240,7 +236,7 @@ def _batch_size(task: Encoded, steps: int) -> int:
 
 
 def _curves_help(task: Encoded) -> bool:
-    if task.context.request.encoding_version or len(task.train.classes) > MOST_FOR_A_DIRECT_FIT:
+    if not task.context.request.tailor_defaults or len(task.train.classes) > MOST_FOR_A_DIRECT_FIT:
         return False
     return _gain(task.train, by_pieces=True) > 0 or _gain(task.train, by_pieces=False) > 0
 

@@ -49,7 +49,7 @@ class Network(Run):
         self.blueprint = Blueprint.of(
             train.classes,
             encoder.shape,
-            plain=encoder.plain_backbone,
+            plain=task.context.request.plain_preprocessing,
             hduva=hduva,
             objective=train.objective,
             **self._blueprint_parts(task, model),
@@ -68,7 +68,7 @@ class Network(Run):
             raise InputError("--calibration needs a linear head")
         offsets = class_offsets(train, settings.select, model.threshold)
         is_wanted = model.threshold is not None or not method.balances_classes()
-        if offsets is not None and is_wanted and not task.context.request.encoding_version:
+        if offsets is not None and is_wanted and task.context.request.tailor_defaults:
             classifier.set_threshold(offsets)
         super().__init__(
             classifier, train, method, task.val or val_share, settings, runtime, unlabelled=task.unlabelled, **rest
@@ -78,7 +78,8 @@ class Network(Run):
     def _blueprint_parts(self, task: Encoded, model: Any) -> dict[str, Any]:
         encoder, train, name = task.encoder, task.train, model.adapter if model.freeze_backbone else model.backbone
         mean, std = (None, None) if model.freeze_backbone else (model.mean, model.std)  # They are the backbone's.
-        normalisation = with_given(encoder.normalisation(name, train, roots=not (mean or std)), encoder, mean, std)
+        plain = task.context.request.plain_preprocessing
+        normalisation = with_given(encoder.normalisation(name, train, not (mean or std), plain), encoder, mean, std)
         knots = knots_of(normalised_sample(train, normalisation)) if name == "table" else None
         return {"backbone": name, "normalisation": normalisation, "knots": knots}
 

@@ -16,7 +16,6 @@ from fastdg.methods.parts import (
     input_sample,
 )
 from fastdg.models import Outputs
-from fastdg.objectives import OBJECTIVES
 from fastdg.train import Batch, Draw, Method
 
 CANDIDATES = 2000  # orders, among which the puzzles are chosen
@@ -82,7 +81,7 @@ class JiGen(Method, flag="jigen"):
         whole = (puzzles == 0).to(widened(outputs.logits).dtype)
         task = batch.mean(batch.sample_losses(outputs.logits) * whole) / batch.whole_mean(whole).clamp(min=1e-6)
         solving = F.cross_entropy(self.solver(outputs.features.flatten(1)), puzzles, reduction="none")
-        return {OBJECTIVES[self.data.objective].term: task, "puzzles": self.penalty * batch.mean(solving)}
+        return {self.data.goal.term: task, "puzzles": self.penalty * batch.mean(solving)}
 
 
 def _far_apart(tiles: int, count: int) -> Tensor:

@@ -24,7 +24,7 @@ class MIRO(Method, flag="miro"):
     def setup(self) -> None:
         features = self.context.first_output(self.model.featurizer)
         self.oracle = trainable_copy(self.model.featurizer).requires_grad_(False)
-        width = features.shape[-1 if self.data.objective == "tokens" else 1]
+        width = features.shape[-1 if self.data.goal.has_positions else 1]
         self.spread = nn.Parameter(features.new_full((width,), math.log(math.expm1(FIRST_VARIANCE - EPSILON))))
 
     def losses(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
@@ -32,7 +32,7 @@ class MIRO(Method, flag="miro"):
             first = batch.through(self.oracle, self.oracle, batch.x)[: batch.count]
         variance = F.softplus(self.spread) + EPSILON
         gaps = (outputs.features - first).to(variance.dtype).square()
-        if self.data.objective == "tokens":  # Padding must not count.
+        if self.data.goal.has_positions:  # Padding must not count.
             labelled = (batch.labels >= 0)[:, :, None]
             gaps = (gaps[:, : labelled.shape[1]] * labelled).sum(1) / labelled.sum(1).clamp(min=1)
         elif gaps.dim() > 2:

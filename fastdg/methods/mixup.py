@@ -15,7 +15,6 @@ from fastdg.data.transfer import tensors_in
 from fastdg.mixing.weights import draw_lam
 from fastdg.models import Outputs
 from fastdg.models.layers import find_layer, mixed_at, mode, output_of
-from fastdg.objectives import OBJECTIVES
 from fastdg.train import Batch, Draw, Method
 
 
@@ -32,7 +31,7 @@ class MixedDraw(Draw):
         return None if self.on_inputs else self._partner_or_self()
 
     def extras(self, data: DomainDataset) -> dict[str, Tensor]:
-        return {"labels": OBJECTIVES[data.objective].targets(data.labels[self._partner_or_self()]), "lam": self.lam}
+        return {"labels": data.goal.targets(data.labels[self._partner_or_self()]), "lam": self.lam}
 
     def _partner_or_self(self) -> Tensor:
         return torch.where(self.partners < 0, self.samples, self.partners)
@@ -95,7 +94,7 @@ class MixupMethod(Method, flag="mixup"):
         if not self.alpha:
             return super().losses(batch, outputs)
         own, theirs = batch.sample_losses(outputs.logits), batch.sample_losses(outputs.logits, batch.extras["labels"])
-        return {OBJECTIVES[self.data.objective].term: batch.mean(theirs.lerp(own, batch.extras["lam"].to(own.dtype)))}
+        return {self.data.goal.term: batch.mean(theirs.lerp(own, batch.extras["lam"].to(own.dtype)))}
 
 
 def _by_group(data: DomainDataset, generator: torch.Generator) -> Tensor:

@@ -25,7 +25,7 @@ def is_file(name: str) -> bool:
 
 
 def about(name: str, plain: bool = False) -> About:
-    """`plain` is an encoder's `plain_backbone`."""
+    """`plain` is the setting `plain_preprocessing`."""
     if name in BUILT_IN:
         return About(32)
     if is_hugging_face(name):

@@ -76,7 +76,7 @@ class Blueprint:
         plain: bool = False,
         **rest: Any,
     ) -> "Blueprint":
-        """With the config of each Hugging Face backbone looked up. `plain` is the encoder's `plain_backbone`."""
+        """With the config of each Hugging Face backbone looked up. `plain` is the setting `plain_preprocessing`."""
         names = [backbone, *(name for key, name in (rest.get("hduva") or {}).items() if key.endswith("_backbone"))]
         files = {name: describe(name, not shape, plain) for name in names if is_hugging_face(name)}
         return Blueprint(classes, shape, backbone, normalisation, hugging_face=files or None, **rest)

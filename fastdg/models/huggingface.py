@@ -132,7 +132,7 @@ def text_encoder(name: str, pretrained: bool = True) -> TextNetwork:
 
 
 def describe(name: str, text: bool, plain: bool = False) -> Files:
-    """All that builds the network again, apart from its weights. `plain` is an encoder's `plain_backbone`."""
+    """All that builds the network again, apart from its weights. `plain` is the setting `plain_preprocessing`."""
     with loading(name, "text" if text else "vision") as transformers:
         config = _config(transformers, name, text)
         files = {"config.json": config.to_json_string(use_diff=False)}

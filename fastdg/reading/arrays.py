@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from fastdg._shared._errors import InputError
 from fastdg.data.dataset import DomainDataset
 from fastdg.data.labels import likely_objective
+from fastdg.objectives import CLASSIFICATION, OBJECTIVES
 from fastdg.reading.names import ONE_DOMAIN, joined
 from fastdg.reading.npy import load_arrays
 from fastdg.reading.table import Table
@@ -50,17 +51,19 @@ def read_arrays(path: Path, request: Request) -> Task:
 
 
 def _labels(labels: NDArray[Any], request: Request, notes: list[str]) -> tuple[str, NDArray[Any]]:
-    objective: str = request.objective or "classification"
+    objective = OBJECTIVES[request.objective or CLASSIFICATION.name]
     if request.objective is None and labels.dtype.kind in "fiub" and (labels.dtype.kind == "f" or labels.ndim == 2):
         objective = likely_objective(labels.reshape(len(labels), -1), counts_too=labels.dtype.kind == "f")
-        if objective != "classification":
+        if not objective.has_classes:
             notes.append(f"the labels are read as {objective}; --objective chooses another")
-    if objective != "classification":
+    if not objective.has_classes:
         if request.class_map:
             raise InputError(f"--class-map does not apply to {objective}")
-        return objective, labels
+        return objective.name, labels
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
-    return objective, _spelled("class", labels.astype(str) if request.class_map else labels, notes, request.renames)
+    return objective.name, _spelled(
+        "class", labels.astype(str) if request.class_map else labels, notes, request.renames
+    )
 
 
 def _spelled(kind: str, values: NDArray[Any], notes: list[str], renames: Any = None) -> NDArray[Any]:

@@ -55,8 +55,8 @@ def read_table(request: Request) -> Task:
     rows = training.positions.numpy()
     ids, repeated = _ids(table, labels[0], features, roles, training, request)
     features = [header for header in features if header not in ids]
-    if request.encoding_version and ("smiles" in roles or request.text_column):
-        features = features[:1]  # Those were the only input then.
+    if request.tables == "basic" and ("smiles" in roles or request.text_column):
+        features = features[:1]
     kind = next(
         (KINDS[role] for role in KINDS if features == [roles.get(role)]), "image" if "path" in roles else "table"
     )
@@ -70,14 +70,14 @@ def read_table(request: Request) -> Task:
 
     objective, targets = targets_of(table, labels, features, domains, np.isin(np.arange(len(table)), rows), request)
     keep = np.ones(len(table), bool)
-    if objective == "regression":
+    if objective.has_units:
         keep, targets = ~np.isnan(targets).reshape(len(table), -1).any(1), np.nan_to_num(targets)
         skipped["no target"] = [table.where(row) for row in np.flatnonzero(~keep).tolist()]
     objects = _objects(table[roles["object"]]) if "object" in roles else None
-    data = DomainDataset(x, targets, domains, objects, objective=objective)
-    if repeated and not request.encoding_version:
+    data = DomainDataset(x, targets, domains, objects, objective=objective.name)
+    if repeated and request.group_repeats:
         data.units, data.units_bind_inner_folds = joined_units(repeated), request.find_ids == "evidence"
-    if objective != "classification":
+    if not objective.has_classes:
         data.classes = [*labels]
     about = dict.fromkeys(table.headers, "not used") | dict.fromkeys(labels, f"a label, for {objective}")
     about |= dict.fromkeys(features, "left out") | {header: f"the {role}" for role, header in roles.items()}
@@ -98,7 +98,7 @@ def _ids(
 ) -> tuple[dict[str, bool], list[torch.Tensor]]:
     """The ids, with whether each repeats, and keys that no split may part. A column named as a feature is no id."""
     named = {table[name].header for name in [*(request.feature_columns or ()), *(request.categorical_columns or ())]}
-    if request.encoding_version and "text" not in roles:
+    if request.tables == "basic" and "text" not in roles:
         return {}, []
     columns = [table[header] for header in features if header not in roles.values() and table[header].cells.ndim == 1]
     evidence, by_header = None, request.find_ids == "header"

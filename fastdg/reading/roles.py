@@ -58,7 +58,7 @@ def roles_of(table: Table, request: Request) -> Roles:
         for column in usual("path")[:1]:
             if set(spare) - of_roles == {column.header} or any(map(is_image, column.texts()[:20])):
                 roles["path"] = column.header
-    has_features = "path" not in roles and not request.encoding_version
+    has_features = "path" not in roles and request.tables != "basic"
     if "label" not in roles:
         roles["label"] = _label(table, usual("label"), has_features)
     for role in ("domain", "object", "split", *(() if "path" in roles or features else ("smiles", "text"))):

@@ -8,6 +8,7 @@ from pathlib import Path
 from fastdg._shared._errors import InputError, as_input_errors
 from fastdg.data.copies import keep_near_copies_together
 from fastdg.data.dataset import choose_domains
+from fastdg.objectives import CLASSIFICATION
 from fastdg.reading.arrays import holds_arrays, read_arrays
 from fastdg.reading.colored import read_colored_mnist, read_irm_colored_mnist, read_mnistcolor10
 from fastdg.reading.folders import read_image_folder, read_mini_vlcs
@@ -32,14 +33,16 @@ BUILT_IN: dict[str, Reader] = {**SMALL_IMAGES, "mini_vlcs": read_mini_vlcs}
 # Each of these settings is refused by a reader that does not list it.
 PARTICULAR = ("digits", "class_map", "objective", "folder_levels")
 OF_TABLES = tuple(
-    name for name in vars(Request()) if "_column" in name or name in ("decimal", "day_first", "missing_values", "text_encoder")
+    name
+    for name in vars(Request())
+    if "_column" in name or name in ("decimal", "day_first", "missing_values", "text_encoder")
 )
 
 
 def read(request: Request) -> Task:
     reader, takes = _reader_for(request)
     for name in (*PARTICULAR, *OF_TABLES):
-        if getattr(request, name) not in (None, [], "classification") and name not in takes:
+        if getattr(request, name) not in (None, [], CLASSIFICATION.name) and name not in takes:
             raise InputError(f"--{name.replace('_', '-')} does not apply to {request.source}")
     held_out = request.val_domains or []  # A reader is asked for these as training domains.
     asked = replace(
@@ -90,7 +93,7 @@ def _with_validation_domains(task: Task, names: list[str | int]) -> Task:
 
 def what_is_unlearnable(task: Task) -> str | None:
     data = task.train
-    if data.objective != "classification" or len(present := data.labels.unique()) > 1:
+    if not data.goal.has_classes or len(present := data.labels.unique()) > 1:
         return None
     advice = f"; the folders are read as {task.layout}, which --folder-levels changes" if task.layout else ""
     where = "the data has" if len(data.classes) == 1 else "the training domains have"

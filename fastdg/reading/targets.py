@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from fastdg._shared._errors import InputError
 from fastdg.data.labels import MOST_CLASSES, likely_objective
+from fastdg.objectives import CLASSIFICATION, OBJECTIVES, REGRESSION, Objective
 from fastdg.reading.cells import FLAGS, Cells, Column, in_both_precisions, marks_for_gaps, number_in
 from fastdg.reading.names import MISSING, as_classes, joined, rival_spellings
 from fastdg.reading.table import Table
@@ -28,19 +29,20 @@ def filled(table: Table, header: str, role: str) -> list[str]:
 
 def targets_of(
     table: Table, headers: list[str], features: list[str], domains: Any, training: NDArray[np.bool_], request: Request
-) -> tuple[str, Any]:
+) -> tuple[Objective, Any]:
     """The objective and the labels. A regression's gaps are NaN. `training` marks the rows that may decide."""
     cells = [_cells(table, table[header], training, request) for header in headers]
-    objective = request.objective or _objective(cells, [table[header] for header in features], training, request)
-    if objective != "classification" and not request.objective:
+    if request.objective:
+        objective = OBJECTIVES[request.objective]
+    elif not (objective := _objective(cells, [table[one] for one in features], training, request)).has_classes:
         table.notes.append(f"the labels are read as {objective}; --objective chooses another")
-    if objective == "classification":
+    if objective.has_classes:
         if len(headers) > 1:
             raise InputError("classification takes one --label-column; several are for multilabel or regression")
         return objective, _classes(table, headers[0], cells[0], domains, request)
     if request.class_map:
         raise InputError(f"--class-map does not apply to {objective}")
-    columns, regression = [], objective == "regression"
+    columns, regression = [], objective.has_units
     for header, own in zip(headers, cells, strict=True):
         columns.append(values := own.numbers if regression else own.with_flags())
         wrong = np.where(np.isnan(values), own.words != "", not regression and (values != 0) & (values != 1))
@@ -59,7 +61,7 @@ def _cells(table: Table, column: Column, training: NDArray[np.bool_], request: R
     cells = column.read(request.decimal or table.decimal_mark(column))
     known = np.sort(cells.numbers[training & ~np.isnan(cells.numbers)])
     marks = in_both_precisions(number_in(gap, ".") for gap in request.gaps or ())
-    if request.gaps is None and not request.encoding_version:  # A class may well be numbered 99.
+    if request.gaps is None and request.tables != "basic":  # A class may well be numbered 99.
         marks = [mark for mark in marks_for_gaps(known) if not 0 <= mark <= 999 or len(np.unique(known)) > FEW_CLASSES]
     if (marked := np.isin(cells.numbers, marks)).any():
         table.notes.append(note_on_marks(column.header, cells.numbers[marked]))
@@ -71,20 +73,20 @@ def note_on_marks(header: str, found: NDArray[np.float64]) -> str:
     return f"the column {header!r} has {marks} in {len(found)} row(s), taken as gaps; --missing-values overrides that"
 
 
-def _objective(cells: list[Cells], features: list[Column], training: NDArray[np.bool_], request: Request) -> str:
+def _objective(cells: list[Cells], features: list[Column], training: NDArray[np.bool_], request: Request) -> Objective:
     numbers, words = cells[0].numbers[training], cells[0].words[training] != ""
     values, counts = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
     if len(cells) == 1 and not features:  # The inputs are images.
-        return "classification"
+        return CLASSIFICATION
     if len(cells) == 1 and words.mean() > 0.05:
         is_measured = len(values) > MOST_CLASSES or (len(values) > FEW_CLASSES and (values % 1).any())
-        if not is_measured or words.mean() > 0.5 or request.encoding_version:
-            return "classification"
+        if not is_measured or words.mean() > 0.5 or request.tables == "basic":
+            return CLASSIFICATION
     objective = likely_objective(np.stack([own.with_flags() for own in cells], 1), counts_too=True)
-    if objective != "classification" or len(values) <= FEW_CLASSES or request.encoding_version or request.class_map:
+    if not objective.has_classes or len(values) <= FEW_CLASSES or request.tables == "basic" or request.class_map:
         return objective
     has_a_tail = counts.max() >= 10 * counts.min() and counts.min() < 3 and counts.argmax() > 0
-    return "regression" if has_a_tail or _have_an_order(numbers, features, training) else objective
+    return REGRESSION if has_a_tail or _have_an_order(numbers, features, training) else objective
 
 
 def _have_an_order(labels: NDArray[np.float64], features: list[Column], training: NDArray[np.bool_]) -> bool:
@@ -111,7 +113,7 @@ def _classes(table: Table, header: str, cells: Cells, domains: Any, request: Req
             "--missing-values '' makes it a class"
         )
     apart = set()
-    for first, second, *more in () if request.encoding_version else rival_spellings(names, domains):
+    for first, second, *more in () if request.tables == "basic" else rival_spellings(names, domains):
         if first.casefold() in FLAGS:
             continue
         if len(first) > 2 and not {first, second} & request.renames.keys():

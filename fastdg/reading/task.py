@@ -43,6 +43,7 @@ class Request:
     object_column: str | None = setting(None, "a table's header for the object")
     id_column: str | None = setting(None, "an id, whose rows stay on one side of every split (default: by evidence)")
     find_ids: Literal["evidence", "header"] = setting("evidence", "header seeks no near-copies, and reads no labels")
+    group_repeats: bool = setting(True, "keep the rows of an id, and copies of a sample, on one side of every split")
     split_column: str | None = setting(None, "a table's header for the split")
     text_column: str | None = setting(None, "a column of free text (default: those that look like it)")
     smiles_column: str | None = setting(None, "the same for molecules")
@@ -60,6 +61,9 @@ class Request:
         None, "the frozen hf:NAME that joins TF-IDF for free text, or none (default: one that suits the language)"
     )
     decimal: Literal[".", ","] | None = setting(None, "a table's decimal mark (default: as its cells show)")
+    tables: Literal["typed", "basic"] = setting(
+        "typed", "basic finds roles by header alone, and takes only numbers and 100 categories, or one named text"
+    )
     clip_numbers: bool = setting(False, "keep numbers near their training range, and count logarithms from zero")
     day_first: bool | None = setting(None, "whether 01/02/2024 is in February (default: as its column shows)")
     encoding: str | None = setting(None, "of a table or a list, such as cp1252 (default: UTF-8, or as detected)")
@@ -72,11 +76,16 @@ class Request:
     skip_bad_molecules: bool = setting(False, "leave out, and count, SMILES that do not parse")
     image_size: int | None = setting(None, "side that images are resized to (default: the backbone's own)", at_least=1)
     augment: bool = setting(True, "crop, flip and recolour image files in training")
+    full_decode: bool = setting(False, "decode each image file whole each time, and keep no smaller copy")
+    plain_preprocessing: bool = setting(
+        False, "of all that a backbone's makers prescribe, follow only the size, the mean and the deviation"
+    )
+    round_features: bool = setting(True, "let a frozen backbone run in bfloat16, where that is faster and agrees")
     check_inputs: bool = setting(True, "read every input once before training")
     cache: bool = setting(True, "keep decoded images and a frozen backbone's features on disk, for later runs too")
     cache_dir: str | None = setting(None, "where (default: FASTDG_CACHE_DIR, or your user's cache folder)")
-    encoding_version: int | None = setting(
-        None, "set by fastdg in what an older release began, so that it goes on with that release's encoders"
+    tailor_defaults: bool = setting(
+        True, "suit the default network, rate, batch, precision, metric, threshold and matching to this data"
     )
 
     def __post_init__(self) -> None:
@@ -176,7 +185,7 @@ def divide(data: DomainDataset, splits: Iterable[int] | None, request: Request, 
 
 
 def _gaps(data: DomainDataset, most: int = 8) -> list[str]:
-    if data.objective != "classification":
+    if not data.goal.has_classes:
         return []
     pairs = (data.domains * len(data.classes) + data.labels).unique()
     counts = (pairs // len(data.classes)).bincount()

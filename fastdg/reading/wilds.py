@@ -15,7 +15,7 @@ from fastdg._shared._errors import InputError
 from fastdg.data.dataset import DomainDataset
 from fastdg.data.depth import Range
 from fastdg.data.images import DAMAGE, ImageFiles, upright_rgb
-from fastdg.objectives import NO_LABEL
+from fastdg.objectives import CLASSIFICATION, MULTILABEL, NO_LABEL, REGRESSION, TOKENS, Objective
 from fastdg.reading.folders import files_under
 from fastdg.reading.table import Table
 from fastdg.reading.task import TEST, TRAIN, VAL, Request, Task, divide
@@ -25,7 +25,7 @@ from fastdg.reading.wilds_sets import official_scores, open_dataset
 class About(NamedTuple):
     domain: str  # its field in the metadata
     inputs: str = "image"
-    objective: str = "classification"
+    objective: Objective = CLASSIFICATION
     side: int | None = None  # of its images, where all are squares of one size
 
 
@@ -36,9 +36,9 @@ SETS = {
     "rxrx1": About("experiment", side=256),
     "amazon": About("user", "text"),
     "civilcomments": About("black", "text"),  # the identity that the paper's baselines group by
-    "poverty": About("country", "array", "regression"),
-    "ogb-molpcba": About("scaffold", "collated", "multilabel"),
-    "py150": About("repo", "collated", "tokens"),
+    "poverty": About("country", "array", REGRESSION),
+    "ogb-molpcba": About("scaffold", "collated", MULTILABEL),
+    "py150": About("repo", "collated", TOKENS),
 }
 OFFICIAL = {"train": TRAIN, "val": VAL, "test": TEST}
 
@@ -86,12 +86,12 @@ class WildsScores:
     """The scores that the set's leaderboard reports."""
 
     dataset: Any
-    objective: str
+    objective: Objective
     rows: Tensor  # of each position, in the set
     name: str = "wilds"
 
     def answers(self, outputs: Tensor) -> Tensor:
-        return outputs.argmax(-1) if self.objective in ("classification", "tokens") else outputs.float()
+        return outputs.argmax(-1) if self.objective.has_classes or self.objective.has_positions else outputs.float()
 
     def scores(self, answers: Tensor, positions: Tensor) -> dict[str, Any]:
         rows = self.rows[positions]
@@ -114,16 +114,16 @@ def read_wilds(source: str, request: Request) -> Task:
     domains = dataset.metadata_array[:, dataset.metadata_fields.index(about.domain)].long().numpy()
     if (spelled := (dataset.metadata_map or {}).get(about.domain)) is not None:
         domains = np.asarray(list(spelled))[domains]
-    labels = dataset.y_array.nan_to_num(NO_LABEL).long() if about.objective == "tokens" else dataset.y_array
+    labels = dataset.y_array.nan_to_num(NO_LABEL).long() if about.objective.has_positions else dataset.y_array
     splits = np.full(len(dataset), -1)
     for split, code in OFFICIAL.items():
         splits[np.asarray(dataset.split_array) == dataset.split_dict[split]] = code
     used = splits >= 0
     rows = np.flatnonzero(used) if about.inputs == "image" else np.arange(len(dataset))
     x, collate = (WildsImages(dataset, rows), None) if about.inputs == "image" else _inputs(dataset, about)
-    data = DomainDataset(x, labels[rows], domains[rows], objective=about.objective, collate=collate)
+    data = DomainDataset(x, labels[rows], domains[rows], objective=about.objective.name, collate=collate)
     data.benchmark = WildsScores(dataset, about.objective, torch.from_numpy(rows))
-    if about.objective == "tokens":
+    if about.objective.has_positions:
         data.classes = list(range(dataset.n_classes))
     notes = [f"{(~used).sum()} samples of splits other than train, val and test are not used"] * (not used.all())
     data = data.subset(torch.from_numpy(used[rows]))
@@ -136,4 +136,4 @@ def _inputs(dataset: Any, about: About) -> tuple[Any, Any]:
         return Table.of_texts(dataset.dataset_name, "text", map(dataset.get_input, range(len(dataset)))), None
     if about.inputs == "array":
         return WildsInputs(dataset), None
-    return WildsInputs(dataset), torch.stack if about.objective == "tokens" else dataset.collate
+    return WildsInputs(dataset), torch.stack if about.objective.has_positions else dataset.collate

@@ -20,7 +20,6 @@ from fastdg.data import DomainDataset
 from fastdg.data.loading import Pick
 from fastdg.data.runtime import Runtime
 from fastdg.data.transfer import map_tensors, send_together
-from fastdg.objectives import OBJECTIVES
 
 T = TypeVar("T")
 Places = Sequence[Sequence[Tensor]]  # for each rank, the places in its batch of each part
@@ -95,11 +94,11 @@ class Batch:
 
     def loss(self, outputs: Tensor) -> Tensor:
         """The objective's mean loss."""
-        return self._averaged(OBJECTIVES[self.data.objective].total(outputs, self.labels))
+        return self._averaged(self.data.goal.total(outputs, self.labels))
 
     def sample_losses(self, outputs: Tensor, labels: Tensor | None = None) -> Tensor:
         """`[n]`: the objective's loss for each sample, against its own label unless others are given."""
-        return OBJECTIVES[self.data.objective].losses(outputs, self.labels if labels is None else labels)
+        return self.data.goal.losses(outputs, self.labels if labels is None else labels)
 
     def mean(self, values: Tensor) -> Tensor:
         """A loss term: the mean of per-sample `values`. Across ranks it is exact only if it is used linearly."""
@@ -355,4 +354,4 @@ def _loaded(shares: Sequence[Draw], rank: int) -> Draw:
 
 
 def columns_of(data: DomainDataset, samples: Tensor) -> dict[str, Any]:
-    return {"labels": OBJECTIVES[data.objective].targets(data.labels[samples]), "domains": data.domains[samples]}
+    return {"labels": data.goal.targets(data.labels[samples]), "domains": data.domains[samples]}

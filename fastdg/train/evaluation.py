@@ -13,7 +13,7 @@ from fastdg.data.dataset import DomainDataset, Name, with_classes
 from fastdg.data.runtime import Runtime
 from fastdg.data.transfer import send_together
 from fastdg.models import Classifier
-from fastdg.objectives import CLASSIFICATION, OBJECTIVES, Objective
+from fastdg.objectives import CLASSIFICATION, Objective
 from fastdg.train.inference import infer
 from fastdg.train.measures import measures
 
@@ -37,7 +37,7 @@ class Observed:
 
     def scores(self, metrics: Sequence[str] | None = None) -> dict[str, Any]:
         """Each metric pooled, in its worst domain and in each domain."""
-        data, objective = self.data, OBJECTIVES[self.data.objective]
+        data, objective = self.data, self.data.goal
         scores = objective.scores(
             self.predictions, data.labels, data.domains, data.domain_names, metrics or objective.metrics
         )
@@ -46,13 +46,13 @@ class Observed:
         return scores
 
     def measures(self) -> dict[str, float]:
-        return measures(self.logits, self.features, self.sample) if self.data.objective == CLASSIFICATION.name else {}
+        return measures(self.logits, self.features, self.sample) if self.data.goal.has_classes else {}
 
 
 def observe(model: Classifier, data: DomainDataset, runtime: Runtime, detail: bool, scores: bool = True) -> Observed:
     """`scores` keeps every class's score for each sample, which only some metrics need."""
-    data, objective = with_classes(data, output_classes(model, data, runtime)), OBJECTIVES[data.objective]
-    detail = detail and data.objective != "tokens"  # whose outputs differ in length
+    data, objective = with_classes(data, output_classes(model, data, runtime)), data.goal
+    detail = detail and not data.goal.has_positions  # whose outputs differ in length
     chosen = fixed_sample(data) if detail else torch.zeros(len(data), dtype=torch.bool)
     scores = scores and len(data) * len(data.classes) <= MOST_SCORES
     unit = model.get_buffer("label_scaling")[1] if hasattr(model, "label_scaling") else None
@@ -94,16 +94,16 @@ def observe(model: Classifier, data: DomainDataset, runtime: Runtime, detail: bo
 
 
 def predictions_of(model: Classifier, outputs: Tensor, targets: Tensor, objective: Objective, scores: bool) -> Tensor:
-    if objective is CLASSIFICATION:
+    if objective.has_classes:
         return CLASSIFICATION.predictions(outputs, targets, scores, model.decide(outputs))
     return objective.predictions(outputs, targets, scores)
 
 
 def constant_guess(train: DomainDataset, scored: DomainDataset) -> dict[str, Any]:
     """The scores of always answering with `train`'s commonest class, or with its mean."""
-    if train.objective == "tokens":
+    if train.goal.has_positions:
         return {}
-    objective, scored = OBJECTIVES[train.objective], with_classes(scored, train.classes)
+    objective, scored = train.goal, with_classes(scored, train.classes)
     outputs = objective.constant(train.labels, len(train.classes))[None]
     predictions = objective.predictions(outputs, scored.labels, len(scored) * len(train.classes) <= MOST_SCORES)
     columns = predictions.expand(len(scored), -1).contiguous(), scored.labels, scored.domains
@@ -120,14 +120,14 @@ def first_output(
 
 def output_classes(model: Classifier, data: DomainDataset, runtime: Runtime) -> list[Name]:
     """The class of each output: `model.classes` if set; else integers as they are, if they fit; else in order."""
-    if model.classes is not None and data.objective == CLASSIFICATION.name:
+    if model.classes is not None and data.goal.has_classes:
         return model.classes
     shape, wanted = list(first_output(model, data, runtime).shape), len(data.classes)
-    if data.objective == "tokens":
+    if data.goal.has_positions:
         if len(shape) != 3 or shape[2] < wanted:
             raise InputError(f"the model must return [samples, positions, at least {wanted} classes], got {shape}")
         return list(range(shape[2]))
-    if data.objective != CLASSIFICATION.name:
+    if not data.goal.has_classes:
         if (shape[1:] or [1]) != [wanted]:
             raise InputError(f"the model must return [samples, {wanted}] for these labels, got {shape}")
         return list(data.classes)

@@ -143,7 +143,7 @@ class Method:
 
     def losses(self, batch: Batch, outputs: Outputs) -> Terms:
         """The named terms of the loss, already weighted. By default there is only the objective's."""
-        return {OBJECTIVES[self.data.objective].term: batch.loss(outputs.logits)}
+        return {self.data.goal.term: batch.loss(outputs.logits)}
 
     def take_step(self, step: Step, batch: Batch) -> None:
         step.update(batch)

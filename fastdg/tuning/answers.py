@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 def has_answers(task: Encoded) -> bool:
     train = task.train
     is_small = len(train) * len(train.classes) <= MOST_SCORES
-    return is_small and train.objective != "tokens" and not task.context.request.encoding_version
+    return is_small and train.objective != "tokens" and task.context.request.tailor_defaults
 
 
 def write_answers(path: Path, folds: Sequence[Observed]) -> None:

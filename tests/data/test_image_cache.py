@@ -18,7 +18,6 @@ from safetensors.torch import load_file
 from torch import nn
 
 import fastdg
-from fastdg import migrations
 from fastdg.cli import main
 from fastdg.data import cache, decoded, images, loading, rendering
 from fastdg.data.loading import Loader, Pick
@@ -79,7 +78,7 @@ def test_each_file_is_decoded_once_for_every_pass_and_every_choice_of_domains(de
 
 
 def test_another_size_or_way_of_decoding_has_an_entry_of_its_own():
-    for options in ({}, {"size": 16}, {"size": SIDE, "encoding_version": migrations.FULL_DECODE}):
+    for options in ({}, {"size": 16}, {"size": SIDE, "full_decode": True}):
         assert torch.equal(pixels(**options), pixels(cache=False, **options))
     assert len(entries()) == 3
 

@@ -251,7 +251,7 @@ def test_a_resumed_run_keeps_its_precision(monkeypatch, at_first):
         ({}, {"backbone": "cnn"}, "bfloat16"),
         ({}, {"backbone": "mlp"}, "float32"),
         ({}, {"backbone": "cnn", "freeze_backbone": True}, "float32"),
-        ({"encoding_version": 2}, {"backbone": "cnn"}, "float32"),
+        ({"tailor_defaults": False}, {"backbone": "cnn"}, "float32"),
     ],
 )
 def test_an_experiment_records_what_auto_chose(monkeypatch, data, model, precision):

@@ -22,7 +22,7 @@ def matched_rows(matches: Tensor, data: DomainDataset, strata: Tensor, pixel_max
     grid: list[list[object]] = []
     for row, base in zip(rows.tolist(), base_columns(rows, data, strata)[:, 0].tolist(), strict=True):
         cells = [_cell(data, row[k], row[base], pixel_max) if row[k] >= 0 else "none" for k in columns]
-        named = data.classes[int(data.labels[row[base]])] if data.objective == "classification" else None
+        named = data.classes[int(data.labels[row[base]])] if data.goal.has_classes else None
         grid.append([f"stratum {int(strata[row[base]])}" if named is None else named, *cells])
     domains, half = data.present_domains(), -(-len(grid) // 2)
     head: list[object] = ["class", *(domains[k] if len(domains) == matches.shape[1] else "" for k in columns)]
