@@ -8,6 +8,8 @@ import torch
 
 from fastdg._shared import _backends
 
+HANG = 900  # Seconds. A limit is only there to end a hang, so no busy machine may reach it.
+
 
 def need(backend, device):
     """The device to try `backend` on. The extension's tile passes are for the CPU, even where there is a GPU."""

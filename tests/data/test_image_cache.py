@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from helpers import HANG
 from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
@@ -161,11 +162,11 @@ def test_a_second_process_waits_for_the_first_and_decodes_nothing(decodes, monke
 
     def write_slowly():
         decode = images.decode
-        images.decode = lambda *args: writing.set() or (waited_for.wait(30) and decode(*args))
+        images.decode = lambda *args: writing.set() or (waited_for.wait(HANG) and decode(*args))
         fastdg.read_data("photos", image_size=SIZE, skip_bad_images=True)
 
     writer = forked(write_slowly)
-    assert writing.wait(30)
+    assert writing.wait(HANG)
     assert cache.Cache.at().clear() == [] and len(entries()) == 1  # What is being written stays.
     bar = cache.tqdm
     monkeypatch.setattr(cache, "tqdm", lambda **options: waited_for.set() or bar(**options))

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from helpers import HANG
 
 import fastdg
 from fastdg import DomainDataset
@@ -80,7 +81,7 @@ print(sum(int(x) for x in Loader(workers=1).load(data, [Pick(torch.tensor([i])) 
 
 @pytest.mark.not_repeated
 def test_workers_that_are_not_forked_take_no_descriptor_for_each_step():
-    result = subprocess.run([sys.executable, "-c", MANY_STEPS], capture_output=True, text=True, timeout=120)
+    result = subprocess.run([sys.executable, "-c", MANY_STEPS], capture_output=True, text=True, timeout=HANG)
     assert result.stdout.strip() == str(sum(range(400))), result.stderr
 
 

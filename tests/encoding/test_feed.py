@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from helpers import HANG
 from PIL import Image
 from torch import nn
 
@@ -65,14 +66,14 @@ def test_later_files_are_decoded_while_a_batch_is_computed_and_each_is_read_once
 
     def planes_in_turn(self, row, contents):
         if row == 2 * BATCH:
-            assert computing.wait(20)
+            assert computing.wait(HANG)
             decoded.set()
         return planes(self, row, contents)
 
     def compute(*_):
         read_at_first.append(len(reads.keys() & files))
         computing.set()
-        assert decoded.wait(20)
+        assert decoded.wait(HANG)
 
     monkeypatch.setattr(images, "CLOCK_TICK_NS", -(10**12))
     monkeypatch.setattr(Path, "read_bytes", lambda path: reads.update([str(path)]) or read(path))

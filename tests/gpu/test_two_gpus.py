@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 from gpu import two_ranks
-from helpers import child_environment
+from helpers import HANG, child_environment
 from standins import pretend_cuda
 from toys import EVERY_METHOD
 
@@ -28,7 +28,7 @@ def ranks(tmp_path_factory):
     launcher = ["-m", "standins.pretend_cuda"] if pretend_cuda.installed() else []
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *address, *launcher]
     environment = child_environment(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    subprocess.run([*command, two_ranks.__file__, folder], env=environment, check=True, timeout=600)
+    subprocess.run([*command, two_ranks.__file__, folder], env=environment, check=True, timeout=HANG)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 

@@ -3,7 +3,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import need, randint, randn
+from helpers import HANG, need, randint, randn
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -132,7 +132,7 @@ def test_the_largest_features_are_matched_as_small_ones_are(dtype, scale, memory
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_small_classes_are_solved_on_as_many_threads_as_torch_has(threads, monkeypatch):
-    seen, together, best = set(), threading.Barrier(threads, timeout=60), _assign._best
+    seen, together, best = set(), threading.Barrier(threads, timeout=HANG), _assign._best
 
     def meeting(cosines):
         seen.add(threading.get_ident())

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from helpers import assert_near, randint, randn
+from helpers import HANG, assert_near, randint, randn
 from ops import tensor_kinds
 from torch import func
 from torch._subclasses import FakeTensorMode
@@ -30,7 +30,7 @@ def may_be_refused(op, kind, argument):
 
 @pytest.fixture(scope="module")
 def outcomes():
-    child = subprocess.run([sys.executable, tensor_kinds.__file__], capture_output=True, text=True, timeout=400)
+    child = subprocess.run([sys.executable, tensor_kinds.__file__], capture_output=True, text=True, timeout=HANG)
     lines = [json.loads(line) for line in child.stdout.splitlines()]
     assert child.returncode == 0, (lines[-1:], child.stderr)
     return {(op, kind, argument): outcome for op, kind, argument, outcome in lines}

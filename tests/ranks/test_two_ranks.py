@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import child_environment
+from helpers import HANG, child_environment
 from ranks import cases, training
 from steps import around_steps
 from toys import toy
@@ -23,7 +23,7 @@ def shared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     ranks = [subprocess.Popen([sys.executable, cases.__file__, rank, folder], env=ENVIRONMENT) for rank in "01"]
     try:
-        assert [rank.wait(240) for rank in ranks] == [0, 0]
+        assert [rank.wait(HANG) for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()
@@ -69,7 +69,7 @@ def torchrun(folder, *flags):
         place = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *place, "-m", "fastdg", "train"]
     command += ["--data", "d.npz", "--test-domains", "2", "--epochs", "2", "--contrastive-epochs", "1", *flags]
-    return subprocess.run(command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True, timeout=120)
+    return subprocess.run(command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True, timeout=HANG)
 
 
 def test_torchrun_writes_one_run_and_counts_each_sample_once(tmp_path):

@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 from gpu import test_nccl
+from helpers import HANG
 
 from bench import gpu_check, results
 from bench.gpu_check import Step
@@ -25,7 +26,7 @@ def test_unchosen(): pass
 """
 
 
-def python(name, code, seconds=30, **options):
+def python(name, code, seconds=HANG, **options):
     return Step(name, seconds, ["-c", code], **options)
 
 
@@ -83,8 +84,8 @@ def test_it_carries_on_past_a_hang_and_a_failure(monkeypatch, tmp_path):
 def test_each_test_is_accounted_for_when_pytest_dies(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     (tmp_path / "test_it.py").write_text(SUITE)
-    step = Step("tests", 60, ["-m", "pytest", "-pbench.outcomes", "test_it.py", "-k", "not unchosen"])
-    ((_, record, _),) = gpu_check.run_all([step], 60, tmp_path)
+    step = Step("tests", HANG, ["-m", "pytest", "-pbench.outcomes", "test_it.py", "-k", "not unchosen"])
+    ((_, record, _),) = gpu_check.run_all([step], HANG, tmp_path)
     assert record["status"] == "failed"
     assert record["counts"] == {"passed": 1, "failed": 1, "not run": 3}
     assert record["failed"] == {"test_it.py::test_fails": "ValueError: bad file .../test_it.py"}

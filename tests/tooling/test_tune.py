@@ -7,13 +7,14 @@ from contextlib import closing, nullcontext
 
 import pytest
 import torch
+from helpers import HANG
 
 from bench.timing import tune
 from bench.timing.isolated import Child
 
 
 def test_a_child_is_replaced_after_an_error_a_crash_and_a_hang():
-    with closing(Child(seconds=60)) as child:
+    with closing(Child(seconds=HANG)) as child:
         first = child.call(os.getpid)
         assert child.call(os.getpid) == first != os.getpid()
         assert child.call(float, "tile").startswith("ValueError: could not convert")
@@ -21,7 +22,7 @@ def test_a_child_is_replaced_after_an_error_a_crash_and_a_hang():
         assert child.call(signal.raise_signal, signal.SIGKILL) == "its process died"
         child.seconds = 0.1
         assert child.call(time.sleep, 600) == "it took over 0.1 s"
-        child.seconds = 60
+        child.seconds = HANG
         assert child.call(float, "2") == 2
 
 

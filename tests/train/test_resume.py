@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import child_environment
+from helpers import HANG, child_environment
 from steps import around_steps
 from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, OneCycleLR
@@ -102,7 +102,7 @@ def test_a_run_that_is_killed_at_arbitrary_moments_ends_bit_for_bit_the_same(tmp
     command = [sys.executable, Path(__file__).with_name("killer.py"), tmp_path]
     # A forked process cannot start CUDA, and an optimiser asks after it even on the CPU.
     environment = child_environment(CUDA_VISIBLE_DEVICES="")
-    stages = json.loads(subprocess.check_output(command, env=environment, timeout=200))
+    stages = json.loads(subprocess.check_output(command, env=environment, timeout=HANG))
     assert set(stages) == {0, 1} and files(tmp_path / "cut") == files(tmp_path / "whole")
     first, second = (torch.load(tmp_path / name / "checkpoint.pt", weights_only=True) for name in ("cut", "whole"))
     torch.testing.assert_close(first["model"], second["model"], rtol=0, atol=0)
