@@ -24,24 +24,43 @@ def without_the_interpreter(monkeypatch):
         monkeypatch.setenv("FASTDG_BACKEND", "torch")
 
 
-@pytest.mark.filterwarnings("ignore")  # Lightning's advice on loader workers and the like.
-@pytest.mark.parametrize(("name", "needs"), [("matchdg_loop", "sklearn"), ("lightning_module", "lightning")])
-def test_example_learns(name, needs, tmp_path, monkeypatch):
+def run_example(name, needs, losses, tmp_path, monkeypatch):
+    """Its variables. Each of the `losses`, as (owner, name), must have had a part in some gradient."""
     pytest.importorskip(needs)
     monkeypatch.chdir(tmp_path)
-    assert runpy.run_path(str(EXAMPLES / f"{name}.py"))["accuracy"] > 0.85
+    weights = dict.fromkeys(losses, 0.0)
+
+    def watched(key, loss):
+        def call(*args, **options):
+            value = loss(*args, **options)
+            value.register_hook(lambda upstream: weights.update({key: weights[key] + upstream.item()}))
+            return value
+
+        return call
+
+    for key in losses:
+        monkeypatch.setattr(*key, watched(key, getattr(*key)))
+    found = runpy.run_path(str(EXAMPLES / f"{name}.py"))
+    assert min(weights.values()) > 0 and found["accuracy"] > 0.85
+    return found
+
+
+@pytest.mark.filterwarnings("ignore")  # Lightning's advice on loader workers and the like.
+def test_the_lightning_module_learns_under_both_losses(tmp_path, monkeypatch):
+    losses = (fastdg.CORALLoss, "forward"), (fastdg.InfoNCELoss, "forward")
+    run_example("lightning_module", "lightning", losses, tmp_path, monkeypatch)
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("name", "needs"), [("matchdg_lightning", "lightning"), ("matchdg_hugging_face", "accelerate")]
+    ("name", "needs"),
+    [("matchdg_loop", "sklearn"), ("matchdg_lightning", "lightning"), ("matchdg_hugging_face", "accelerate")],
 )
-def test_another_trainer_runs_all_of_matchdg(name, needs, tmp_path, monkeypatch):
-    pytest.importorskip(needs)
-    monkeypatch.chdir(tmp_path)
-    found = runpy.run_path(str(EXAMPLES / f"{name}.py"))
-    same_object = found["table"] % 500 == found["table"][:, :1] % 500
-    assert same_object[:, 1:].float().mean() > 0.2 and found["accuracy"] > 0.85  # Random matches give 0.02.
+def test_another_loop_runs_both_phases_of_matchdg(name, needs, tmp_path, monkeypatch):
+    found = run_example(name, needs, [(fastdg, "match_infonce"), (fastdg, "match_distance")], tmp_path, monkeypatch)
+    table, featurizer = found["table"], found.get("featurizer") or found["model"].featurizer
+    assert (table % 500 == table[:, :1] % 500)[:, 1:].float().mean() > 0.2  # Random matches give 0.02.
+    assert featurizer.cpu()(found["x"])[table].var(1).mean() < 0.07  # Without phase 2's penalty it is over 0.1.
 
 
 def test_the_server_answers_on_loopback_and_refuses_what_is_no_row(tmp_path, monkeypatch):
