@@ -9,8 +9,8 @@ from numbers import Integral, Real
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from fastdg._shared import _private
 from fastdg._shared._tensors import unwrapped, usable
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -72,8 +72,8 @@ def first_stray(values: Tensor, is_stray: Callable[[Tensor], Tensor], message: s
     if not torch.compiler.is_compiling():
         values = unwrapped("values", values, whole_batch=True)
     stray = is_stray(values)
-    if values.is_cuda or values.is_meta or torch.compiler.is_compiling() or is_in_torch_dispatch_mode():
-        torch._assert_async(~stray.any(), message)
+    if values.is_cuda or values.is_meta or torch.compiler.is_compiling() or _private.is_in_dispatch_mode():
+        _private.assert_async(~stray.any(), message)
     elif stray.any():
         return int(values[stray][0])
     return None

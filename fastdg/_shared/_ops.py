@@ -6,11 +6,10 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C._functorch import TransformType, get_interpreter_stack
-from torch.utils._pytree import tree_map
 
+from fastdg._shared import _private
 from fastdg._shared._backends import this_thread
-from fastdg._shared._tensors import is_transformed
+from fastdg._shared._private import is_transformed, tree_map
 
 
 def refuse_forward_mode(ctx: Any, *tangents: Tensor) -> NoReturn:
@@ -62,10 +61,10 @@ def register(
     Transformable.jvp = staticmethod(refuse_forward_mode)  # type: ignore[method-assign]
 
     def transformed(*inputs: Any) -> Any:
-        transforms = {interpreter.key() for interpreter in get_interpreter_stack() or ()}
-        if TransformType.Functionalize not in transforms:
+        transforms = _private.transforms()
+        if "Functionalize" not in transforms:
             return Transformable.apply(*inputs)
-        if transforms & {TransformType.Grad, TransformType.Jvp}:  # PyTorch cannot functionalize a Function.
+        if transforms & {"Grad", "Jvp"}:  # PyTorch cannot functionalize a Function.
             raise NotImplementedError(f"{name} does not support functionalize together with torch.func's derivatives")
         return op(*inputs)
 

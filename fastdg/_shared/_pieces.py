@@ -8,10 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from torch.nn.modules.batchnorm import _NormBase
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from fastdg._shared import _random
+from fastdg._shared import _private, _random
+from fastdg._shared._private import tree_flatten, tree_unflatten
 from fastdg._shared._settings import check_number
 
 
@@ -141,7 +140,7 @@ def _autocast(ctx: Any) -> torch.autocast:
 @contextmanager
 def _as_in_the_forward_pass(ctx: Any) -> Iterator[None]:
     """With the modes of then. Afterwards the random state and the norms' statistics are as they were."""
-    norms = (part for part in ctx.module.modules() if isinstance(part, _NormBase))
+    norms = (part for part in ctx.module.modules() if isinstance(part, _private.NormWithStatistics))
     statistics = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers(recurse=False)]
     random, modes = _random.capture(ctx.device), [(part, part.training) for part, _ in ctx.modes]
     try:

@@ -13,25 +13,24 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._C import DispatchKey, DispatchKeySet, _dispatch_keys, _functorch
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from fastdg._shared import _private
+from fastdg._shared._private import dispatch_keys, is_functional, is_in_dispatch_mode, is_jit_tracing, is_transformed
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 # Each special kind of tensor has a dispatch key of its own, so a list of the harmless keys shuts out future kinds too.
 _HARMLESS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView")
-_HARMLESS_BITS = reduce(or_, (DispatchKeySet(getattr(DispatchKey, name)).raw_repr() for name in _HARMLESS))
+_HARMLESS_BITS = reduce(or_, map(_private.dispatch_bits, _HARMLESS))
 _BASE_TYPES = (Tensor, nn.Parameter)
 _PLAIN_TYPES = frozenset({type(None), bool, int, float, str})
 
 
 def is_addressable(x: Tensor) -> bool:
     """Whether `x` is on the CPU or CUDA, and its values are what lies at its address with its strides."""
-    return not _dispatch_keys(x).raw_repr() & ~_HARMLESS_BITS
+    return not dispatch_keys(x).raw_repr() & ~_HARMLESS_BITS
 
 
 def is_ordinary(x: Tensor) -> bool:
@@ -46,19 +45,14 @@ def is_ordinary(x: Tensor) -> bool:
     return bool(end <= x.untyped_storage().nbytes()) or x.numel() == 0
 
 
-def is_transformed() -> bool:
-    """Whether a `torch.func` transform or forward-mode differentiation is under way."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def is_traced(*arguments: object) -> bool:
     """Whether something is recording or transforming ops, or one of these `usable` arguments may want to see them."""
-    if is_compiling() or is_in_torch_dispatch_mode() or is_transformed() or torch._C._is_tracing():
+    if is_compiling() or is_in_dispatch_mode() or is_transformed() or is_jit_tracing():
         return True
     for x in arguments:
         if type(x) in _PLAIN_TYPES:  # It is slow for `isinstance` to find that something is no tensor.
             continue
-        if isinstance(x, Tensor) and (type(x) not in _BASE_TYPES or x.is_meta or torch._is_functional_tensor(x)):
+        if isinstance(x, Tensor) and (type(x) not in _BASE_TYPES or x.is_meta or is_functional(x)):
             return True
     return False
 
@@ -80,9 +74,9 @@ def usable(name: str, x: Tensor) -> Tensor:
         x = x.full_tensor()  # type: ignore[attr-defined]
     if is_compiling() or x.device.type not in ("cpu", "cuda"):
         return x
-    if not (is_transformed() or (x.requires_grad and torch._is_functional_tensor(x))):
+    if not (is_transformed() or (x.requires_grad and is_functional(x))):
         x = unwrapped(name, x)  # It may have outlived its transform.
-    if x.is_neg() or x._is_zerotensor():
+    if x.is_neg() or _private.is_zero_tensor(x):
         return x.clone()
     if is_addressable(x) and not is_ordinary(x):
         raise TypeError(f"{name} has no values: its storage has been freed or shrunk")
@@ -91,23 +85,23 @@ def usable(name: str, x: Tensor) -> Tensor:
 
 def unwrapped(name: str, x: Tensor, *, whole_batch: bool = False) -> Tensor:
     """`x` without the wrappers of `torch.func`. With `whole_batch`, one of `vmap`'s samples stands for all of them."""
-    while _functorch.is_functorch_wrapped_tensor(x) or (type(x) is Tensor and torch._is_functional_tensor(x)):
-        if _functorch.is_batchedtensor(x) and not whole_batch:
+    while _private.is_wrapped(x) or (type(x) is Tensor and is_functional(x)):
+        if _private.is_batched(x) and not whole_batch:
             raise TypeError(f"this op does not support vmap over {name}; call it in a loop")
-        if torch._is_functional_tensor(x):
-            torch._sync(x)
-        x = _functorch.get_unwrapped(x)
+        if is_functional(x):
+            _private.apply_pending_writes(x)
+        x = _private.without_wrapper(x)
     return x
 
 
 def readable(name: str, x: Tensor) -> Tensor:
     """The values of a `usable` tensor in an ordinary one, for an op that has no gradient and must read them at once."""
-    if torch._C._is_tracing():
+    if is_jit_tracing():
         raise NotImplementedError("this op does not support torch.jit.trace, which would keep its result as a constant")
     x = x.detach()
     if not (is_transformed() or is_compiling()):
         x = unwrapped(name, x)
-    if x.is_meta or isinstance(x, torch._subclasses.FakeTensor):
+    if x.is_meta or isinstance(x, _private.FakeTensor):
         raise TypeError(f"{name} has no values, and the shape of this op's result depends on them")
     if type(x) is not Tensor:
         plain = torch.empty(x.shape, dtype=x.dtype, device=x.device)
@@ -126,10 +120,10 @@ def outside_transforms(op: Callable[Parameters, Result]) -> Callable[Parameters,
 
     @wraps(op)
     def call(*args: Parameters.args, **options: Parameters.kwargs) -> Result:
-        if not torch._C._are_functorch_transforms_active():
+        if not _private.is_under_torch_func():
             return op(*args, **options)
         bare_args, bare_options = [bare(value) for value in args], {key: bare(options[key]) for key in options}
-        with temporarily_clear_interpreter_stack():
+        with _private.without_torch_func():
             return op(*bare_args, **bare_options)
 
     return call

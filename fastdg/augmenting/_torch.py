@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastdg._shared import _private
 from fastdg._shared._numeric import strip_rows
 
 GRID = 16  # Contrast is about the mean grey of GRID x GRID evenly spread output pixels.
@@ -21,7 +22,7 @@ def check_indices(index: Tensor, mixing: Mixing | None, count: int) -> None:
     for name, values, lowest in checked:
         stray = (values < lowest) | (values >= count)
         if values.is_cuda:
-            torch._assert_async(~stray.any(), f"Augment: a value in {name} is out of range")
+            _private.assert_async(~stray.any(), f"Augment: a value in {name} is out of range")
         elif stray.any():
             raise IndexError(f"{name} holds {int(values[stray][0])}, but source has {count} images") from None
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from fastdg._shared._errors import InputError
+from fastdg._shared._private import tree_leaves, tree_map
 from fastdg._shared._random import CPU
 from fastdg.data.dataset import DomainDataset, LazyRows
 from fastdg.data.decoded import Decoded

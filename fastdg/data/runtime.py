@@ -10,7 +10,7 @@ from itertools import chain
 import torch
 from torch import nn
 
-from fastdg._shared import _random
+from fastdg._shared import _private, _random
 from fastdg._shared._errors import InputError
 from fastdg._shared._settings import check_number
 from fastdg.data.dataset import DomainDataset
@@ -118,7 +118,7 @@ def has_bfloat16(device: torch.device) -> bool:
     if device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return False
     # Every processor with AMX has AVX512-BF16 too. oneDNN may have been told not to use either.
-    return bool(torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return _private.has_avx512_bfloat16()
 
 
 def is_large(network: nn.Module) -> bool:

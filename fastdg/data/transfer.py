@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import tree_map
+
+from fastdg._shared._private import tree_map
 
 ALIGNMENT = 16  # bytes; Triton compiles a kernel again for an address that is not a multiple of it
 

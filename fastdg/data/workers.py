@@ -8,10 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, Dataset, Sampler, StackDataset, default_collate
 
 from fastdg._shared._errors import InputError
+from fastdg._shared._private import tree_map
 from fastdg._shared._random import seeded
 from fastdg._shared._threads import Lock
 from fastdg.data.dataset import LazyRows

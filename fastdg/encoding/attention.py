@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fastdg._shared import _private
+
 SCORES_AT_ONCE = 2**19  # for each thread, so that they stay in its cache
 MOST_SCORES = 2**22  # of one sample; the fused kernel takes longer sequences, since it never stores them
 
@@ -30,7 +32,7 @@ class CpuAttention(TorchFunctionMode):
 
 def _products_serve(args: Sequence[Tensor], options: dict[str, Any]) -> bool:
     """Without AMX, the fused kernel is no faster in bfloat16 than in float32."""
-    if len(args) != 3 or options.get("attn_mask") is not None or torch.cpu._is_amx_tile_supported():
+    if len(args) != 3 or options.get("attn_mask") is not None or _private.has_amx():
         return False
     if any(options.get(name) for name in ("dropout_p", "is_causal", "enable_gqa")):
         return False

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fastdg._shared import _private
 from fastdg.data.runtime import has_bfloat16
 from fastdg.encoding.attention import CpuAttention
 from fastdg.models.blueprint import Normalize
@@ -95,33 +96,28 @@ def _run(network: nn.Module, device: torch.device, route: Route, batch: Any) -> 
 def _copy_for(module: nn.Module, route: Route) -> nn.Module:
     """It shares all but the weights that the route changes, which are cast and laid out once and not for each batch."""
     own: Any = copy.copy(module)
-    own._modules = {name: None if part is None else _copy_for(part, route) for name, part in module._modules.items()}
+    parts, weights = vars(module)[_private.MODULES], vars(module)[_private.PARAMETERS]
+    vars(own)[_private.MODULES] = {k: None if part is None else _copy_for(part, route) for k, part in parts.items()}
     if route.throughout:
         # Buffers stay as they are: rounding a rotary embedding's frequencies would harm only the longest texts.
         if isinstance(module, Normalize):
             return nn.Sequential(own, _Cast(route.dtype))
-        if not isinstance(module, nn.modules.batchnorm._BatchNorm):  # It takes any input with float32 weights.
-            own._parameters = {
+        if not isinstance(module, _private.BatchNorm):  # It takes any input with float32 weights.
+            vars(own)[_private.PARAMETERS] = {
                 name: weight.to(route.dtype) if weight is not None and weight.is_floating_point() else weight
-                for name, weight in module._parameters.items()
+                for name, weight in weights.items()
             }
     elif type(module) in (nn.Linear, nn.Conv2d):
         weight, bias = own.weight.to(route.dtype), None if own.bias is None else own.bias.to(route.dtype)
         if weight.dim() == 2 and route.packed:
-            weight = torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS)
-            own.forward = partial(_packed_linear, weight, bias)
+            own.forward = _private.packed_linear(weight, bias, USUAL_ROWS)
         else:
             by_columns = weight.dim() == 2 and weight.device.type == "cpu"  # MKL multiplies such weights faster.
-            own._parameters = {"weight": weight.T.contiguous().T if by_columns else weight, "bias": bias}
+            vars(own)[_private.PARAMETERS] = {"weight": weight.T.contiguous().T if by_columns else weight, "bias": bias}
     if isinstance(module, ImageNetwork) and module.model.config.model_type == "dinov2":
         last = own.model.encoder.layer[-1]  # Only its class token is read, so the others skip its MLP.
         last.mlp = nn.Sequential(_FirstToken(), last.mlp)
     return own
-
-
-def _packed_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    out: Tensor = torch.ops.mkldnn._linear_pointwise(x.to(weight.dtype), weight, bias, "none", [], "")
-    return out
 
 
 class _Cast(nn.Module):

@@ -18,7 +18,7 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
-from fastdg._shared import _backends, _checks, _ranks
+from fastdg._shared import _backends, _checks, _private, _ranks
 from fastdg._shared._numeric import accumulating
 from fastdg.losses._fused import Gradients, fused_loss, own_share
 
@@ -89,7 +89,7 @@ def _with_slope(
     if not isinstance(tau, Tensor):
         return run(features, labels, domains, mask, tau, *rest, None)
     if tau.is_cuda:
-        torch._assert_async((tau > 0) & tau.isfinite(), "tau must be positive and finite")
+        _private.assert_async((tau > 0) & tau.isfinite(), "tau must be positive and finite")
     slope = torch.zeros_like(tau)
     loss, grad = run(features, labels, domains, mask, tau, *rest, slope)
     return loss, (grad, slope)

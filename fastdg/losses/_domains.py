@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from fastdg._shared import _private
+
 FEW = 64  # Of more domains than this, those that a batch lacks are left out.
 
 
@@ -21,7 +23,7 @@ def positions(domains: Tensor, num_domains: int | None, *, checked_later: bool =
         return ids, max(len(names), 1)
     check_on_host(domains, num_domains)
     if domains.is_cuda and (not checked_later or num_domains > FEW):
-        torch._assert_async(((domains >= 0) & (domains < num_domains)).all(), "domains must be in range(num_domains)")
+        _private.assert_async(((domains >= 0) & (domains < num_domains)).all(), "domains must be in range(num_domains)")
     if num_domains <= FEW:
         return domains, num_domains
     if not domains.is_cuda:

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 from torch import Tensor
 
-from fastdg._shared import _ops, _ranks
+from fastdg._shared import _ops, _private, _ranks
 from fastdg._shared._numeric import accumulating
-from fastdg._shared._tensors import is_addressable, is_traced, is_transformed
+from fastdg._shared._private import is_transformed
+from fastdg._shared._tensors import is_addressable, is_traced
 
 if TYPE_CHECKING:
     from fastdg.kernels._plan import Deferred
@@ -91,7 +92,7 @@ def _backward_eagerly(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None,
     grad, is_one = saved[0], upstream.is_cpu and upstream.tolist() == 1
     if grad.dtype != features.dtype:
         grad = grad.to(features.dtype) if is_one else _scaled_and_cast(grad, upstream, features.dtype)
-    elif torch._C._autograd._get_current_graph_task_keep_graph():
+    elif _private.backward_keeps_graph():
         grad = grad * upstream
     elif not is_one:
         grad.mul_(upstream)

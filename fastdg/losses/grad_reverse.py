@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from fastdg._shared import _checks
-from fastdg._shared._tensors import is_transformed, usable
+from fastdg._shared._private import is_transformed
+from fastdg._shared._tensors import usable
 
 
 def grad_reverse(x: Tensor, scale: float | Tensor = 1.0) -> Tensor:

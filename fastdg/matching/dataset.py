@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 from torch.utils.data import Dataset, default_collate
 
 from fastdg._shared import _checks
+from fastdg._shared._private import tree_map
 from fastdg._shared._tensors import outside_transforms, readable, usable
 
 

@@ -2,9 +2,8 @@
 
 import math
 
-import torch
-
 from fastdg import setting
+from fastdg._shared import _private
 from fastdg.train import Batch, Method, Step
 
 
@@ -19,10 +18,10 @@ class ANDMask(Method, flag="andmask"):
         # Running sums, so that memory does not grow with the domains.
         each = step.domain_gradients(batch)
         sums, count = next(each), 1
-        signs = torch._foreach_sign(sums)
+        signs = _private.foreach_sign(sums)
         for gradients in each:
-            sums, count = list(torch._foreach_add(sums, gradients)), count + 1
-            torch._foreach_add_(signs, torch._foreach_sign(gradients))
+            sums, count = list(_private.foreach_add(sums, gradients)), count + 1
+            _private.foreach_add_(signs, _private.foreach_sign(gradients))
         # Signs are counted and not averaged: a GPU divides by a rounded reciprocal, so all of them could be under 1.
         needed, masked = math.ceil(round(self.agreement * count, 6)), []
         for total, sign in zip(sums, signs, strict=True):

@@ -1,8 +1,7 @@
 """Fish (Shi and others, arXiv 2104.09937)."""
 
-import torch
-
 from fastdg import setting
+from fastdg._shared import _private
 from fastdg.train import Batch, Method, Step
 
 
@@ -19,4 +18,4 @@ class Fish(Method, flag="fish"):
         before = [tensor.clone() for tensor in weights]
         for part in batch.by_domain():
             step.update(part)
-        torch._foreach_lerp_(weights, before, 1 - self.meta_lr)
+        _private.foreach_lerp_(weights, before, 1 - self.meta_lr)

@@ -3,6 +3,7 @@
 import torch
 
 from fastdg import setting
+from fastdg._shared import _private
 from fastdg.models.compiling import uncompiled
 from fastdg.train import Batch, Method, Step
 
@@ -24,6 +25,6 @@ class IGA(Method, flag="iga"):
         total = [gradient.clone() for gradient in mean]
         for place, (part, gradients) in enumerate(zip(parts, each, strict=True)):
             with batch.same_chance(place):
-                curved = step.hessian_times(part, torch._foreach_sub(gradients, mean))
-            torch._foreach_add_(total, curved, alpha=2 * self.penalty)
+                curved = step.hessian_times(part, _private.foreach_sub(gradients, mean))
+            _private.foreach_add_(total, curved, alpha=2 * self.penalty)
         step.apply(total)

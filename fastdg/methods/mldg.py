@@ -5,6 +5,7 @@ from itertools import cycle
 import torch
 
 from fastdg import setting
+from fastdg._shared import _private
 from fastdg.train import Batch, Method, Step
 
 
@@ -23,14 +24,14 @@ class MLDG(Method, flag="mldg"):
         before, totals = [weight.clone() for weight in weights], [torch.zeros_like(weight) for weight in weights]
         for learner, judge in zip(parts[:learners], cycle(parts[learners:] or parts)):
             gradients = step.gradients(step.losses(learner))
-            torch._foreach_add_(totals, gradients, alpha=1 / len(parts))
+            _private.foreach_add_(totals, gradients, alpha=1 / len(parts))
             # The first step of a new Adam, which needs neither an optimiser nor a copy of the model.
-            sizes = torch._foreach_add(torch._foreach_abs(gradients), 1e-8)
-            torch._foreach_addcdiv_(weights, gradients, sizes, value=-self.context.settings.lr)
+            sizes = _private.foreach_add(_private.foreach_abs(gradients), 1e-8)
+            _private.foreach_addcdiv_(weights, gradients, sizes, value=-self.context.settings.lr)
             if self.context.runtime.precision == torch.float16:  # An overflow stays in `totals`, and skips the update.
                 for weight, start in zip(weights, before, strict=True):
                     torch.where(weight.isnan(), start, weight, out=weight)
             judged = {f"meta_{name}": self.penalty * term for name, term in step.losses(judge).items()}
-            torch._foreach_add_(totals, step.gradients(judged), alpha=1 / len(parts))
-            torch._foreach_copy_(weights, before)
+            _private.foreach_add_(totals, step.gradients(judged), alpha=1 / len(parts))
+            _private.foreach_copy_(weights, before)
         step.apply(totals)

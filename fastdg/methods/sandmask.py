@@ -3,6 +3,7 @@
 import torch
 
 from fastdg import setting
+from fastdg._shared import _private
 from fastdg.train import Batch, Method, Step
 
 
@@ -20,10 +21,10 @@ class SANDMask(Method, flag="sandmask"):
         # Welford's running moments, so that memory does not grow with the domains.
         means, squares, signs = ([torch.zeros_like(weight) for weight in step.parameters()] for _ in range(3))
         for count, gradients in enumerate(step.domain_gradients(batch), 1):
-            gaps = torch._foreach_sub(gradients, means)
-            torch._foreach_add_(means, gaps, alpha=1 / count)
-            torch._foreach_addcmul_(squares, gaps, gaps, value=1 - 1 / count)
-            torch._foreach_add_(signs, torch._foreach_sign(gradients))
+            gaps = _private.foreach_sub(gradients, means)
+            _private.foreach_add_(means, gaps, alpha=1 / count)
+            _private.foreach_addcmul_(squares, gaps, gaps, value=1 - 1 / count)
+            _private.foreach_add_(signs, _private.foreach_sign(gradients))
         for mean, square, sign in zip(means, squares, signs, strict=True):
             margin = (sign.abs_() - round(self.agreement * count, 6)) * (self.sharpness * max(1, count - 1) / count)
             mask = margin.div_(square).tanh_().nan_to_num_(0).clamp_(min=0)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fastdg._shared import _private
 from fastdg._shared._numeric import strip_rows
 
 
@@ -10,7 +11,7 @@ def check_indices(first: Tensor, second: Tensor, count: int) -> None:
     for name, index, lowest in (("first", first, 0), ("second", second, -1)):
         stray = (index < lowest) | (index >= count)
         if index.is_cuda:
-            torch._assert_async(~stray.any(), f"mix_gather: an index in {name} is out of range")
+            _private.assert_async(~stray.any(), f"mix_gather: an index in {name} is out of range")
         elif stray.any():
             raise IndexError(f"{name} holds the index {int(index[stray][0])}, but source has {count} rows") from None
 

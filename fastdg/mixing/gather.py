@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdg._shared import _backends, _checks, _ops
+from fastdg._shared import _backends, _checks, _ops, _private
 from fastdg._shared._native import to_fill
-from fastdg._shared._tensors import is_distributed, is_traced, is_transformed, usable
+from fastdg._shared._private import is_transformed
+from fastdg._shared._tensors import is_distributed, is_traced, usable
 from fastdg.mixing import _gather_torch
 from fastdg.mixing._layout import memory_order, new_rows, overlaps, restored
 
@@ -75,7 +76,7 @@ def mix_gather(
         raise ValueError("out cannot be given where a gradient is wanted, as in PyTorch's own ops")
     if is_traced(*inputs, out) or usable("out", out) is not out:
         mixed = _op(*inputs, dtype, backend)
-        if is_transformed() and torch._C._functorch.is_batchedtensor(mixed):
+        if is_transformed() and _private.is_batched(mixed):
             raise NotImplementedError("mix_gather does not support out under vmap, as PyTorch's own ops do not")
         out.copy_(mixed)
         return out

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fastdg._shared import _checks
+from fastdg._shared import _checks, _private
 from fastdg._shared._numeric import sent
 from fastdg._shared._tensors import is_traced
 
@@ -81,7 +81,7 @@ def _kept(labels: Tensor, domains: Tensor, strategy: str) -> Partners:
     # These have no version that would show a change.
     if is_traced(labels, domains) or labels.is_inference() or domains.is_inference():
         return Partners(labels, domains, strategy)
-    stamps = [(x._version, x.data_ptr(), len(x)) for x in (labels, domains)]
+    stamps = [(_private.writes_to(x), x.data_ptr(), len(x)) for x in (labels, domains)]
     known = _groupings.setdefault(labels, WeakIdKeyDictionary()).setdefault(domains, {})
     # NumPy writes without raising the version, so what shares its memory is compared with a copy.
     shared = [x for x in (labels, domains) if x.is_cpu and not x.untyped_storage().resizable()]

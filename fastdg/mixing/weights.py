@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fastdg._shared import _checks
+from fastdg._shared import _checks, _private
 
 CPU = torch.device("cpu")
 
@@ -31,5 +31,5 @@ def draw_lam(
         device = generator.device
     shapes = torch.stack([torch.full((count,), v, dtype=torch.float64, device=device) for v in (alpha, beta or alpha)])
     uniform = torch.rand(2, count, dtype=torch.float64, generator=generator, device=device)
-    logs = torch._standard_gamma(shapes + 1, generator).log() + (-uniform).log1p() / shapes
+    logs = _private.standard_gamma(shapes + 1, generator).log() + (-uniform).log1p() / shapes
     return (logs[0] - logs[1]).sigmoid().float()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastdg._shared import _private
 from fastdg.models.classifier import Classifier
 
 
@@ -44,7 +45,7 @@ class TailAverage:
             self._blend(means, others, 1 / self.count)
 
     def _blend(self, means: list[Tensor], others: list[Tensor], share: float) -> None:
-        torch._foreach_lerp_(list(compress(means, self.averaged)), list(compress(others, self.averaged)), share)
+        _private.foreach_lerp_(list(compress(means, self.averaged)), list(compress(others, self.averaged)), share)
         for mean, other, averaged in zip(means, others, self.averaged, strict=True):
             if not averaged:
                 mean.copy_(other)
@@ -119,7 +120,7 @@ class SWAD(TailAverage):
 def _slots(model: Classifier) -> list[tuple[dict[str, Any], str]]:
     """Where each of `_tensors` is kept. Walking the modules at every step would cost as much as a small model's."""
     slots = []
-    for kind, named in (("_parameters", model.named_parameters()), ("_buffers", model.named_buffers())):
+    for kind, named in ((_private.PARAMETERS, model.named_parameters()), (_private.BUFFERS, model.named_buffers())):
         paths = (path.rpartition(".") for path, _ in named)
         slots += [(getattr(model.get_submodule(owner), kind), name) for owner, _, name in paths]
     return slots

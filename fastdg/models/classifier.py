@@ -17,6 +17,20 @@ class Outputs(NamedTuple):
     losses: dict[str, Tensor]  # the model's own terms, already weighted, each a mean over the batch
 
 
+class BoundedLinear(nn.Linear):
+    """A head whose outputs stay within `bounds`, which has each one's least and its most."""
+
+    bounds: Tensor
+
+    def __init__(self, head: nn.Linear, bounds: Tensor) -> None:
+        super().__init__(head.in_features, head.out_features, device="meta")
+        self.weight, self.bias = head.weight, head.bias
+        self.register_buffer("bounds", bounds.to(head.weight, copy=True))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input).maximum(self.bounds[0]).minimum(self.bounds[1])
+
+
 class Classifier(nn.Module):
     """`head(featurizer(x))`, kept in two parts because methods act on the features between them.
 
@@ -41,8 +55,11 @@ class Classifier(nn.Module):
         self.classes: list[int | str] | None = None
 
     def forward(self, x: Any) -> Tensor:
-        outputs: Tensor = self.head(self.featurizer(x))
-        if (scaling := self._buffers.get("label_scaling")) is not None:
+        return self.from_features(self.featurizer(x))
+
+    def from_features(self, features: Any) -> Tensor:
+        outputs: Tensor = self.head(features)
+        if (scaling := getattr(self, "label_scaling", None)) is not None:
             return outputs.to(scaling.dtype) * scaling[1] + scaling[0]
         return outputs
 
@@ -58,16 +75,19 @@ class Classifier(nn.Module):
 
     def decide(self, logits: Tensor) -> Tensor:
         """Each row's class. The offsets move the threshold, and leave the probabilities as they are."""
-        offsets = self._buffers.get("class_offsets")
+        offsets = getattr(self, "class_offsets", None)
         return (logits if offsets is None else logits + offsets.to(logits.device)).argmax(1)
 
     def _load_from_state_dict(self, weights: dict[str, Any], prefix: str, *rest: Any) -> None:
         if (scaling := weights.get(f"{prefix}label_scaling")) is not None:  # A new model has no place for it yet.
             self.scale_outputs(*scaling)
+        if (bounds := weights.get(f"{prefix}head.bounds")) is not None and isinstance(self.head, nn.Linear):
+            self.head = BoundedLinear(self.head, bounds)
         if (offsets := weights.get(f"{prefix}class_offsets")) is not None:
             self.set_threshold(offsets)
-        if (errors := weights.get(f"{prefix}held_out_errors")) is not None:
-            self.register_buffer("held_out_errors", errors.clone())
+        for key, tensor in weights.items():  # What sets and intervals are made from.
+            if key.startswith((f"{prefix}coverage_", f"{prefix}known_")) and "." not in key.removeprefix(prefix):
+                self.register_buffer(key.removeprefix(prefix), tensor.clone())
         super()._load_from_state_dict(weights, prefix, *rest)
 
     def training_outputs(self, x: Any, labels: Tensor, progress: float) -> Outputs:

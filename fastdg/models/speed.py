@@ -1,12 +1,14 @@
 """Ways to make a user's model faster or smaller for a while, without changing what it computes or how it is saved."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
+from fastdg._shared import _private
 from fastdg._shared._pieces import in_pieces
 
 
@@ -41,12 +43,17 @@ def takes_channels_last(model: nn.Module, probe: Callable[[], object]) -> bool:
 
 
 @contextmanager
-def bounded(module: nn.Module, size: int) -> Iterator[None]:
-    """Whoever calls the module meanwhile, at most `size` samples are in it at once."""
-    before = module._compiled_call_impl
-    call = before or module._call_impl
-    module._compiled_call_impl = lambda *inputs, **options: in_pieces(partial(call, **options), module, inputs, size)
+def called_through(module: nn.Module, call: Callable[..., Any] | None) -> Iterator[None]:
+    """Meanwhile `call` runs in its place, for whoever holds the module. Its copies are not affected."""
+    before = getattr(module, _private.OWN_CALL)
+    setattr(module, _private.OWN_CALL, call or before)
     try:
         yield
     finally:
-        module._compiled_call_impl = before
+        setattr(module, _private.OWN_CALL, before)
+
+
+def bounded(module: nn.Module, size: int) -> AbstractContextManager[None]:
+    """Whoever calls the module meanwhile, at most `size` samples are in it at once."""
+    call = getattr(module, _private.OWN_CALL) or partial(_private.plain_call, module)
+    return called_through(module, lambda *inputs, **options: in_pieces(partial(call, **options), module, inputs, size))

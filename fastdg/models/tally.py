@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fastdg._shared import _private
+
 
 class Tally(TorchFunctionMode):
     """Counts the tensors that this thread makes while it is entered. A view is none."""
@@ -20,7 +22,7 @@ class Tally(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         for made in result if isinstance(result, tuple | list) else (result,):
-            if isinstance(made, Tensor) and made._base is None:
+            if isinstance(made, Tensor) and not _private.is_view(made):
                 self.tensors += 1
                 self.values += made.numel()
                 self.bytes += made.numel() * made.element_size()
@@ -29,7 +31,4 @@ class Tally(TorchFunctionMode):
 
 def has_compiled_parts(module: nn.Module) -> bool:
     """A tally cannot see into them."""
-    return any(
-        isinstance(part, torch.jit.ScriptModule) or "_orig_mod" in part._modules or part._compiled_call_impl
-        for part in module.modules()
-    )
+    return any(isinstance(part, torch.jit.ScriptModule) or _private.is_compiled(part) for part in module.modules())

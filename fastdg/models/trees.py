@@ -40,7 +40,7 @@ class Trees(nn.Module):
             self.register_buffer(name, tensor.to(device, copy=True))
 
     def _load_from_state_dict(self, weights: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if all(prefix + name in weights for name in self._buffers):
+        if all(prefix + name in weights for name, _ in self.named_buffers()):
             self.plant(*(weights[prefix + name] for name in ("columns", "thresholds", "leaves")))
         super()._load_from_state_dict(weights, prefix, *rest)
 

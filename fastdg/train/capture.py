@@ -14,10 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.modules import module as modules
 from torch.optim import Optimizer
-from torch.optim import optimizer as optimizing
 
+from fastdg._shared import _private
 from fastdg._shared._numeric import widened
 from fastdg.train.batches import Batch
 from fastdg.train.graph import GROWTH, Graph, copy_of, form_of
@@ -122,8 +121,7 @@ class CapturedSteps:
         return tuple((*group["betas"], group["eps"], group["weight_decay"]) for group in self._groups())
 
     def _host_state(self) -> HostState:
-        hooks = [v for one in (modules, optimizing) for k, v in vars(one).items() if k.startswith("_global_")]
-        own = [(one.state, one._optimizer_step_pre_hooks, one._optimizer_step_post_hooks) for one in self.optimizers]
+        hooks, own = _private.global_hooks(), [(one.state, *_private.hooks_of(one)) for one in self.optimizers]
         try:
             return HostState(self.roots | {"the global hooks": hooks, "the optimiser's state": own})
         except (RuntimeError, TypeError) as error:  # such as a sparse tensor's, or too deep a recursion

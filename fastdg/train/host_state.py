@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastdg._shared import _private
 from fastdg.data import DomainDataset
 from fastdg.train.method import Context, Method
 
@@ -36,9 +37,6 @@ OUTSIDE_STEPS: dict[type, set[str]] = {
     Method: {"__init__", "__post_init__", "__setattr__", "__eq__", "__hash__", "_fields", "setup", "draws"}
     | {"between_epochs", "after_training", "earlier_stages", "results", "report"},
 }
-# The compiler's wrappers compute what the module does, and these hooks run in no step.
-IDLE_IN_MODULES = {"_compiled_call_impl", "dynamo_ctx", "_state_dict_hooks", "_state_dict_pre_hooks"}
-IDLE_IN_MODULES |= {"_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"}
 VALUES = (type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.memory_format, Enum, PurePath)
 FIXED = (DomainDataset, Context, logging.Logger, re.Pattern, type(Ellipsis))
 MOST_VALUES, MOST_DIGESTED = 200_000, 1 << 16  # the second in bytes
@@ -88,7 +86,7 @@ class HostState:
                 self.tensors.append(value)
                 return value.data_ptr(), value.shape, value.stride(), value.dtype, value.requires_grad
             if value.nbytes > MOST_DIGESTED:
-                return id(value), value.data_ptr(), value._version
+                return id(value), value.data_ptr(), _private.writes_to(value)
             return id(value), zlib.crc32(value.detach().reshape(-1).contiguous().view(torch.uint8).numpy().data)
         if isinstance(value, np.ndarray):
             return value.shape, zlib.crc32(value.tobytes())
@@ -119,8 +117,7 @@ def _parts(path: str, value: Any) -> Iterator[tuple[str, object]]:
     if isinstance(value, (*FIXED, torch.Generator, np.ndarray, np.ufunc)):
         return
     if isinstance(value, Tensor):
-        yield f"{path}'s hooks", value._backward_hooks
-        yield f"{path}'s later hooks", value._post_accumulate_grad_hooks
+        yield from zip((f"{path}'s hooks", f"{path}'s later hooks"), _private.hooks_of(value), strict=True)
         yield f"{path}.grad", value.grad if value.is_leaf else None
     elif isinstance(value, FunctionType):
         yield from _of_function(path, value)
@@ -156,9 +153,9 @@ def _of_object(path: str, value: Any) -> Iterator[tuple[str, object]]:
     elif not hasattr(value, "__dict__") or hasattr(kind, "__next__") or any(map(_has_slots, kind.__mro__)):
         raise Uncapturable(f"{path} is a {kind.__name__}, whose state cannot be watched")
     for name, part in getattr(value, "__dict__", {}).items():
-        if name in ("_modules", "_parameters", "_buffers"):
+        if name in (_private.MODULES, _private.PARAMETERS, _private.BUFFERS):
             yield from ((f"{path}.{key}", one) for key, one in part.items())
-        elif not (isinstance(value, nn.Module) and name in IDLE_IN_MODULES):
+        elif not (isinstance(value, nn.Module) and name in _private.IDLE_IN_MODULES):
             yield f"{path}.{name}", part
     if _package(kind.__module__) not in LIBRARIES:
         yield f"{path}'s class", kind

@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.lr_scheduler import LRScheduler
 from tqdm.auto import tqdm
 
-from fastdg._shared import _random
+from fastdg._shared import _private, _random
 from fastdg._shared._digest import plain
 from fastdg.data.ranks import Ranks
 from fastdg.identity import require_same
@@ -94,7 +93,9 @@ class Loop:
         batches = self.timing.waiting_for(batches, runtime.device)
         title = f"{stage.name} {self.epoch + 1}/{stage.epochs}"
         bar = tqdm(batches, title, len(draws), leave=False, disable=runtime.hide_progress, initial=self.step)
-        frozen = [m for m in self.trained.modules() if isinstance(m, _BatchNorm) and self.settings.freeze_batch_norm]
+        frozen = [
+            m for m in self.trained.modules() if isinstance(m, _private.BatchNorm) and self.settings.freeze_batch_norm
+        ]
 
         with runtime.seeded(*key, ranks.rank) if ranks.rank else runtime.seeded(*key):
             if self.step and self.random:

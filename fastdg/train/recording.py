@@ -12,9 +12,9 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from fastdg._shared._numeric import accumulating
+from fastdg._shared._private import tree_map
 from fastdg.data.transfer import ALIGNMENT
 from fastdg.train.batches import Batch, Draw, Places, columns_of
 from fastdg.train.host_state import Uncapturable

@@ -6,11 +6,10 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
+from fastdg._shared import _private
 from fastdg.data.runtime import Runtime
 from fastdg.models.compiling import uncompiled
 from fastdg.models.layers import mode
@@ -64,7 +63,7 @@ class Step:
         self._optimized = [p for parameters in self._parameters.values() for p in parameters]
         if len(set(self._optimized)) < len(self._optimized):
             raise ValueError("a parameter is in more than one optimiser")
-        self._norms = [module for module in trained.modules() if isinstance(module, _BatchNorm)]
+        self._norms = [module for module in trained.modules() if isinstance(module, _private.BatchNorm)]
         self._scales = runtime.precision == torch.float16
         self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=self._scales)
         self.logged: list[Terms] = []  # The loop empties it after each step.
@@ -104,7 +103,7 @@ class Step:
         parameters, loss = self.parameters(optimizer), self.scaler.scale(self._logged_sum(terms))
         found = list(torch.autograd.grad(loss, parameters, retain_graph=retain_graph, materialize_grads=True))
         found = self._over_ranks(found)
-        return list(torch._foreach_div(found, self._scale())) if self._scales else found
+        return list(_private.foreach_div(found, self._scale())) if self._scales else found
 
     def domain_gradients(self, batch: Batch, optimizer: str | None = None) -> Iterator[list[Tensor]]:
         """Each domain's gradients in turn. Each has its own forward pass, so together they cost one backward pass."""
@@ -121,13 +120,13 @@ class Step:
             slopes = torch.autograd.grad(loss, parameters, create_graph=True, materialize_grads=True)
             along = torch.stack([(slope * part).sum() for slope, part in zip(slopes, vector, strict=True)]).sum()
             found = torch.autograd.grad(along, parameters, materialize_grads=True)
-            torch._foreach_add_(total, found, alpha=sum(piece.counts) / sum(batch.counts))
+            _private.foreach_add_(total, found, alpha=sum(piece.counts) / sum(batch.counts))
         return self._over_ranks(total)
 
     def apply(self, gradients: Sequence[Tensor], optimizer: str | None = None) -> None:
         """One update with these gradients, which must be the same on every rank."""
         if self._scales:
-            gradients = torch._foreach_mul(list(gradients), self._scale())
+            gradients = _private.foreach_mul(list(gradients), self._scale())
         for parameter, gradient in zip(self.parameters(optimizer), gradients, strict=True):
             parameter.grad = torch.empty_like(parameter).copy_(gradient)  # A fused optimiser needs their strides equal.
         self._step_optimizers(optimizer)
@@ -157,7 +156,7 @@ class Step:
     def _over_ranks(self, gradients: list[Tensor]) -> list[Tensor]:
         if self._runtime.ranks.group is None:
             return gradients
-        means = _unflatten_dense_tensors(self._runtime.ranks.mean(_flatten_dense_tensors(gradients)), gradients)
+        means = _private.unflatten_tensors(self._runtime.ranks.mean(_private.flatten_tensors(gradients)), gradients)
         return [mean.to(own.dtype) for mean, own in zip(means, gradients, strict=True)]
 
     def _reduce_used_modules(self) -> None:
@@ -168,7 +167,7 @@ class Step:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         gradients = [p.grad for p in used if p.grad is not None]
-        torch._foreach_copy_(gradients, self._over_ranks(gradients))
+        _private.foreach_copy_(gradients, self._over_ranks(gradients))
 
     def _logged_sum(self, terms: Terms) -> Tensor:
         first, *others = terms.values()
