@@ -30,3 +30,12 @@ def as_input_errors(prefix: object = "") -> Iterator[None]:
         raise
     except ValueError as error:
         raise InputError(f"{prefix}{error}") from error
+
+
+@contextmanager
+def blamed_on(culprit: object, *kinds: type[Exception]) -> Iterator[None]:
+    """Errors of these kinds become an InputError that begins by naming the user's file or line."""
+    try:
+        yield
+    except kinds as error:
+        raise InputError(f"{culprit}: {error}") from error

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import sys
 import time
 from collections.abc import Sequence
@@ -29,7 +30,9 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
-    console.escape_what_cannot_be_encoded()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # A name that the terminal cannot show must not stop a run.
     parser = Parser(prog="fastdg", description="Fast domain generalization for PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True)
     parsers = {name: commands.add_parser(name, help=text, description=text) for name, text in COMMANDS.items()}

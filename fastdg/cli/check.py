@@ -91,16 +91,9 @@ def launches(device: torch.device) -> str:
     return f"ordinary ones, which are slower for small batches, because {reason}" if reason else "replayed from plans"
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="try this device only (default: all there are)")
-
-
 def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
-    add_arguments(parser)
-    return run(parser.parse_args(words))
-
-
-def run(args: argparse.Namespace) -> int:
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="try this device only (default: all there are)")
+    args = parser.parse_args(words)
     print(", ".join(f"{package} {version}" for package, version in versions().items()))
     if reason := _backends.why_not("native", torch.device("cpu")):
         print(f"The C++ extension is not built or does not load, so PyTorch paths serve in its place: {reason}")

@@ -9,7 +9,7 @@ from typing import Any
 
 from fastdg._shared._text import aligned, printable
 from fastdg.cli.console import Parser, fail, note, say
-from fastdg.cli.variants import METHODS_HELP, add_shared, read_variants, show_trial, slurm_settings
+from fastdg.cli.variants import METHODS_HELP, add_shared, read_variants, show, slurm_settings
 from fastdg.data.ranks import launched
 from fastdg.learners.folds import HELD_OUT, IN_DOMAIN, ORACLE
 from fastdg.tuning.comparing import compare
@@ -31,22 +31,11 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
         own.jobs = own.jobs or int(os.environ["WORLD_SIZE"])
         for name in ("WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
             os.environ.pop(name, None)
-    own_parser = partial(_own_parser, parser.prog)
-    shared, variants = read_variants(
-        parser,
-        own_parser,
-        words,
-        [
-            *(own.methods or ()),
-            *("erm" if name == "network" else name for name in own.learners or () if name != LINEAR),
-        ],
-        own.config,
-        leave_out=["seed"],
-    )
-    out = (
-        own.out
-        or Path("runs") / f"compare-{folder_name('-'.join(Path(one).stem for one in sources or [shared.data.source]))}"
-    )
+    learners = ["erm" if name == "network" else name for name in own.learners or () if name != LINEAR]
+    specs, own_parser = [*(own.methods or ()), *learners], partial(_own_parser, parser.prog)
+    shared, variants = read_variants(parser, own_parser, words, specs, own.config, leave_out=["seed"])
+    name = folder_name("-".join(Path(one).stem for one in sources or [shared.data.source]))
+    out = own.out or Path("runs") / f"compare-{name}"
     summary = compare(
         shared,
         out,
@@ -98,10 +87,8 @@ def _own_parser(prog: str) -> Parser:
 
 
 def _show(kind: str, value: Any) -> None:
-    if kind == "note":
-        note([value])
-    elif kind == "trial":
-        show_trial(value, indent="  ")
+    if kind in ("note", "trial"):
+        show(kind, value, indent="  ")
     elif kind == "start":
         state = ": finished before" if value["finished_before"] else ""
         say(f"[{value['number']}/{value['of']}] {_name(value)}{state}", sys.stderr)

@@ -1,19 +1,12 @@
 """Printing that cannot stop a run."""
 
 import argparse
-import io
 import os
 import sys
 from collections.abc import Iterable
 from typing import Any, NoReturn, TextIO
 
 from fastdg._shared._text import printable
-
-
-def escape_what_cannot_be_encoded() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
 
 
 def say(text: str, stream: TextIO | None = None) -> None:

@@ -16,6 +16,7 @@ from fastdg.experiment.columns import leak_warnings, profile, profile_notes, pro
 from fastdg.reading.sources import read, what_is_unlearnable
 from fastdg.reading.task import SOURCES, Request, Task, skipped_notes
 
+OF_TRAINING = ("source", "image_size", "augment", "check_inputs", "cache", "cache_dir", "text_encoder", "unlabelled")
 MOST_SHOWN = 400  # rows of the terminal's table
 
 
@@ -23,19 +24,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     flags = Flags(parser.prog, parser.description)
     flags.add_argument("source", nargs="?", metavar="NAME|PATH", help=SOURCES)
     flags.add_argument("--json", action="store_true", help="print JSON, with every skipped file")
-    flags.add_section(
-        "data",
-        leave_out=[
-            "source",
-            "image_size",
-            "augment",
-            "check_inputs",
-            "cache",
-            "cache_dir",
-            "text_encoder",
-            "unlabelled",
-        ],
-    )
+    flags.add_section("data", leave_out=OF_TRAINING)
     given, own = flags.read(words)
     if not own.get("source") and len(given["data"].get("label_column", ())) < 2:
         flags.error("give the data's name or path")

@@ -8,9 +8,9 @@ from typing import Any
 from fastdg import cli
 from fastdg._shared._text import aligned, printable
 from fastdg.cli.console import Parser, fail, note, say
-from fastdg.cli.variants import METHODS_HELP, add_shared, read_variants, show_trial, slurm_settings
+from fastdg.cli.variants import METHODS_HELP, add_shared, read_variants, show, slurm_settings
 from fastdg.experiment.config import read_config
-from fastdg.experiment.figures import beside_the_guess, figure, signed
+from fastdg.experiment.figures import beside_the_guess, figure, signed, title_of
 from fastdg.learners import LEARNERS
 from fastdg.learners.folds import FORWARD, HELD_OUT, IN_DOMAIN
 from fastdg.methods import METHODS
@@ -39,7 +39,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
         selection=own.selection,
         jobs=own.jobs,
         slurm=slurm_settings(own.slurm),
-        tell=_show,
+        tell=show,
     )
     say(f"\n{_table(summary)}\n\n{_verdict(summary)}")
     note(text for text in summary["notes"] if text.startswith("--trials"))
@@ -78,13 +78,6 @@ def _own_parser(prog: str, required: bool) -> Parser:
     return parser
 
 
-def _show(kind: str, value: Any) -> None:
-    if kind == "note":
-        note([value])
-    else:
-        show_trial(value)
-
-
 def _table(summary: dict[str, Any]) -> str:
     metric, sign = summary["metric"], 1 if summary["higher_is_better"] else -1
     rows = [["method", "trials", "defaults", "best"]]
@@ -99,7 +92,7 @@ def _table(summary: dict[str, Any]) -> str:
 
 def _verdict(summary: dict[str, Any]) -> str:
     metric, winner, expected = summary["metric"], summary["winner"], summary["expectation"]
-    lines = [f"winner: {trial_name(winner)}, at {figure(winner['score'], metric)}"]
+    lines = [f"winner: {trial_name(winner)}, at {figure(winner['score'], metric)} {title_of(metric)}"]
     if summary["ranked_by"] == "loss":
         lines.append("  chosen by its held-out loss, which is steadier than that score")
     if summary["blend"]:

@@ -62,9 +62,8 @@ def read_variants(
 
     def flags_for(kind: type[Method] | None) -> Flags:
         flags = Flags(parser.prog, parser.description, parents=[own_parser()])
-        flags.add_section("data")
-        flags.add_section("model")
-        flags.add_section("training", leave_out=leave_out)
+        for title in ("data", "model", "training"):
+            flags.add_section(title, leave_out)
         flags.add_methods(kind, list(kinds.values()))
         return flags
 
@@ -91,11 +90,12 @@ def read_variants(
     return shared, variants
 
 
-def show_trial(trial: dict[str, Any], indent: str = "") -> None:
-    if not trial["seconds"] and not trial["reason"]:  # Time ran out before it began.
-        return
-    ending = figure(trial["score"], trial["metric"]) if trial["status"] == COMPLETE else trial["status"]
-    if trial["reason"]:
-        ending += f": {trial['reason']}"
-    line = f"{indent}trial {trial['number']}, {trial_name(trial)}: {ending} ({trial['seconds']:.1f} s)"
-    say(printable(line), sys.stderr)
+def show(kind: str, told: Any, indent: str = "") -> None:
+    """A note, or a trial unless time ran out before it began."""
+    if kind == "note":
+        note([told])
+    elif told["seconds"] or told["reason"]:
+        ending = figure(told["score"], told["metric"]) if told["status"] == COMPLETE else told["status"]
+        ending += f": {told['reason']}" if told["reason"] else ""
+        line = f"{indent}trial {told['number']}, {trial_name(told)}: {ending} ({told['seconds']:.1f} s)"
+        say(printable(line), sys.stderr)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdg._shared._errors import InputError
+from fastdg._shared._errors import InputError, blamed_on
 from fastdg.data.dataset import DomainDataset
 from fastdg.data.labels import likely_objective
 from fastdg.objectives import CLASSIFICATION, OBJECTIVES
@@ -36,7 +36,7 @@ def read_arrays(path: Path, request: Request) -> Task:
         )
     if "domain" not in arrays:
         notes.append(f"{path.name} has no array named domain, so the data is one domain")
-    try:
+    with blamed_on(path, TypeError, ValueError):
         objective, labels = _labels(arrays["y"], request, notes)
         domains = _spelled("domain", arrays.get("domain", np.full(x.shape[0], ONE_DOMAIN)), notes)
         x = Table.of_texts(path.name, "text", x) if is_text else x
@@ -45,8 +45,6 @@ def read_arrays(path: Path, request: Request) -> Task:
         if "split" in arrays:
             names, places = np.unique(arrays["split"].astype(str), return_inverse=True)
             splits = np.array([split_code(name) for name in names.tolist()])[places].tolist()
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{path}: {error}") from error
     return divide(data, splits, request, kind="text" if is_text else "array", notes=notes)
 
 

@@ -113,10 +113,10 @@ def _note_empty_folders(listing: Listing, root: Path) -> None:
     """A class that some domain has is reported as a gap. These would otherwise go unmentioned."""
     domains = {row[2] for row in listing.rows}
     known = {folded(name) for name in {row[1] for row in listing.rows}} | {*SPLITS, FULL}
-    for domain in (entry for entry in _entries(root) if entry.is_dir()):
+    for domain in (entry for entry in entries_of(root) if entry.is_dir()):
         empty = [
             f"{domain.name}/{entry.name}"
-            for entry in _entries(domain.path)
+            for entry in entries_of(domain.path)
             if entry.is_dir() and folded(entry.name) not in known
         ]
         listing.notes += [f"{name} has no images" for name in (empty if domain.name in domains else [domain.name])]
@@ -148,7 +148,7 @@ def files_under(root: Path) -> Iterator[tuple[tuple[str, ...], str]]:
             raise InputError(f"{folder} links back to a folder that holds it")
         if len(parts) > MOST_LEVELS:
             raise InputError(f"{root / parts[0]} has folders more than {MOST_LEVELS} deep, which is the limit")
-        entries = _entries(folder)
+        entries = entries_of(folder)
         for entry in entries:
             if entry.is_dir():
                 yield from walk(entry.path, (*parts, entry.name), (*parents, real))
@@ -164,6 +164,7 @@ def is_litter(name: str) -> bool:
     return name.startswith((".", "~$")) or name.casefold() in LITTER or name.endswith(":Zone.Identifier")
 
 
-def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
+def entries_of(folder: Path | str) -> list[os.DirEntry[str]]:
+    """By name, and without litter."""
     with os.scandir(folder) as entries:
         return sorted((entry for entry in entries if not is_litter(entry.name)), key=lambda entry: entry.name)

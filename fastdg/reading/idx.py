@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fastdg._shared._errors import InputError
+from fastdg._shared._errors import InputError, blamed_on
 
 SOURCES = {  # The folder that torchvision keeps each in, and where it gets it from.
     "mnist": ("MNIST", "https://ossci-datasets.s3.amazonaws.com/mnist/"),
@@ -47,11 +47,9 @@ def _find(name: str, folder: Path, file: str) -> Path:
 
 
 def _read(path: Path, rank: int) -> Tensor:
-    try:
+    with blamed_on(f"{path} is damaged", gzip.BadGzipFile, EOFError, zlib.error, struct.error):
         raw = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         magic, *shape = struct.unpack_from(f">{1 + rank}I", raw)
-    except (gzip.BadGzipFile, EOFError, zlib.error, struct.error) as error:
-        raise InputError(f"{path} is damaged: {error}") from error
     if magic != 0x800 + rank or not 0 < math.prod(shape) == len(raw) - 4 * (1 + rank):
         raise InputError(f"{path} is not a whole IDX file of bytes")
     return torch.frombuffer(bytearray(raw), dtype=torch.uint8, offset=4 * (1 + rank)).view(shape)

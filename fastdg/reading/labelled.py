@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from fastdg._shared._errors import InputError
+from fastdg._shared._errors import InputError, blamed_on
 from fastdg.data.dataset import DomainDataset
 from fastdg.data.ids import Evidence
 from fastdg.data.images import ImageFiles
@@ -161,8 +161,6 @@ def _objects(column: Column) -> list[str] | None:
 def _splits(table: Table, header: str) -> list[int]:
     texts, codes = table[header].texts(), {}
     for text in dict.fromkeys(texts):
-        try:
+        with blamed_on(table.where(texts.index(text)), ValueError):
             codes[text] = split_code(text)
-        except ValueError as error:
-            raise InputError(f"{table.where(texts.index(text))}: {error}") from error
     return [codes[text] for text in texts]

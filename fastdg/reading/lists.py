@@ -8,11 +8,11 @@ from tqdm.auto import tqdm
 
 from fastdg._shared._errors import InputError
 from fastdg.data.images import is_image
-from fastdg.reading.folders import Listing, is_litter
+from fastdg.reading.folders import Listing, entries_of
 from fastdg.reading.levels import FULL
 from fastdg.reading.names import folded
 from fastdg.reading.task import SPLITS, TEST, TRAIN, VAL, Request, Task
-from fastdg.reading.textfiles import decoded, existing, find_root, portable, require_size
+from fastdg.reading.textfiles import decoded, existing, find_root, first_lines, portable, require_size
 
 PRECEDENCE = (VAL, TRAIN, TEST)  # for an image in several lists: PACS's test lists hold their whole domain
 
@@ -25,14 +25,8 @@ class Line(NamedTuple):
 
 def list_files(folder: Path) -> list[Path]:
     """The text files here that begin as lists do."""
-
-    def begins_well(path: Path) -> bool:
-        with path.open(encoding="utf-8-sig", errors="ignore") as file:
-            lines = file.read(4096).replace("\0", "").strip().splitlines()
-        return any((parts := _parted(line)) and is_image(parts[0]) for line in lines[:3])
-
-    texts = (p for p in folder.iterdir() if p.suffix.lower() == ".txt" and not is_litter(p.name) and p.is_file())
-    return sorted(filter(begins_well, texts))
+    texts = (Path(entry) for entry in entries_of(folder) if entry.name.lower().endswith(".txt") and entry.is_file())
+    return [p for p in texts if any(is_image(name) for name, _ in filter(None, map(_parted, first_lines(p, 4096)[:3])))]
 
 
 def read_lists(files: list[Path], request: Request) -> Task:
@@ -52,12 +46,10 @@ def read_lists(files: list[Path], request: Request) -> Task:
         for name, number, where in tqdm(lists[file], file.name, leave=False, disable=None, delay=0.5):
             path, folders = existing(root, name, where), name.split("/")[:-1]
             label = folders[-1] if named else str(number)
-            above = _above(name)
             if path not in seen:
-                seen[path] = label, where
-                listing.add(
-                    path, label, above[level] if level is not None and level < len(above) else own_domain, split
-                )
+                seen[path], above = (label, where), _above(name)
+                domain = above[level] if level is not None and level < len(above) else own_domain
+                listing.add(path, label, domain, split)
             elif seen[path][0] != label:
                 raise InputError(f"{where} gives {name} another label than {seen[path][1]} does")
             else:
@@ -112,7 +104,6 @@ def _about(file: Path) -> tuple[str, int]:
     words = re.split(r"([_\-. ])", file.stem)
     for i, word in reversed(list(enumerate(words))):
         if word.casefold() in SPLITS:
-            return "".join(words[: max(i - 1, 0)] or words[i + 2 :]) or file.absolute().parent.name, SPLITS[
-                word.casefold()
-            ]
+            domain = "".join(words[: max(i - 1, 0)] or words[i + 2 :]) or file.absolute().parent.name
+            return domain, SPLITS[word.casefold()]
     return file.stem, TRAIN

@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from fastdg._shared._errors import InputError
+from fastdg._shared._errors import InputError, blamed_on
 
 SPARSE = ("data", "indices", "indptr", "shape")  # as scipy.sparse.save_npz names the parts of a CSR array
 FAULTS = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, SyntaxError)
@@ -31,7 +31,7 @@ def load_arrays(path: Path, required: tuple[str, ...], optional: tuple[str, ...]
         if missing := [key for key in required if key not in stored and not (key == "x" and sparse)]:
             raise InputError(f"{path} lacks {', '.join(missing)}; it holds {', '.join(stored) or 'nothing'}")
         keys = [key for key in (*required, *optional) if key in stored]
-        shapes = {key: _checked_header(path, key, stored[key])[0] for key in [*keys, *(SPARSE if sparse else ())]}
+        shapes = {key: _checked_shape(path, key, stored[key]) for key in [*keys, *(SPARSE if sparse else ())]}
         lengths = {key: shapes[key][:1] for key in keys}
         if len(set(lengths.values())) > 1:
             listed = ", ".join(f"{key} {length[0] if length else 'one value'}" for key, length in lengths.items())
@@ -60,8 +60,8 @@ def _contents(path: Path) -> Iterator[dict[str, Stored]]:
         yield stored
 
 
-def _checked_header(path: Path, key: str, stored: Stored) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    with _naming(path, key), stored.open() as file:
+def _checked_shape(path: Path, key: str, stored: Stored) -> tuple[int, ...]:
+    with blamed_on(f"cannot read {key} in {path}", *FAULTS), stored.open() as file:
         first = np.lib.format.read_magic(file) == (1, 0)
         shape, _, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(file)
         if dtype.hasobject:
@@ -70,11 +70,11 @@ def _checked_header(path: Path, key: str, stored: Stored) -> tuple[tuple[int, ..
             raise InputError(f"its header claims {size:,} bytes, and it has {stored.size:,}")
         if size > _memory() and not (stored.file and key == "x"):
             raise InputError(f"its {size:,} bytes do not fit in memory; a folder with x.npy is memory-mapped")
-    return shape, dtype
+    return shape
 
 
 def _load(path: Path, key: str, stored: Stored) -> Any:
-    with _naming(path, key), stored.open() as file:
+    with blamed_on(f"cannot read {key} in {path}", *FAULTS), stored.open() as file:
         return np.load(stored.file, "r") if stored.file and key == "x" else np.lib.format.read_array(file)
 
 
@@ -83,7 +83,7 @@ def _sparse(path: Path, stored: dict[str, Stored]) -> Any:
 
     *parts, shape = (_load(path, key, stored[key]) for key in SPARSE)
     by_column = "format" in stored and "csc" in str(_load(path, "format", stored["format"]))
-    with _naming(path, "the sparse x"):
+    with blamed_on(f"cannot read the sparse x in {path}", *FAULTS):
         x = (csc_array if by_column else csr_array)(tuple(parts), shape=tuple(shape))
         x.check_format()  # An index out of range would be read unchecked.
     return x.tocsr()
@@ -91,11 +91,3 @@ def _sparse(path: Path, stored: dict[str, Stored]) -> Any:
 
 def _memory() -> float:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
-
-
-@contextmanager
-def _naming(path: Path, key: str) -> Iterator[None]:
-    try:
-        yield
-    except FAULTS as error:
-        raise InputError(f"cannot read {key} in {path}: {error}") from error

@@ -22,9 +22,8 @@ def read_rotated_digits(request: Request) -> Task:
 
     digits = load_digits()
     images, labels = torch.from_numpy(digits.images).float()[:, None] / 16, torch.from_numpy(digits.target)
-    order = _shuffled(len(labels))
-    train = _first(order[:-1], request.digits or SMALL_DIGITS)
-    return _rotated(images, labels, train, order[len(train) :], request.image_size or SMALL_SIZE, request)
+    train, test = _drawn(len(labels), request.digits or SMALL_DIGITS, most=len(labels) - 1)
+    return _rotated(images, labels, train, test, request.image_size or SMALL_SIZE, request)
 
 
 def read_rotated_mnist(name: str, request: Request) -> Task:
@@ -33,21 +32,18 @@ def read_rotated_mnist(name: str, request: Request) -> Task:
     for part in ("train", "t10k"):
         images, labels = read_mnist(name, request.folder, part)
         count = request.digits or min(MNIST_DIGITS, len(labels))
-        chosen = _first(_shuffled(len(labels)), count if part == "train" else min(count, len(labels)))
+        chosen = _drawn(len(labels), count if part == "train" else min(count, len(labels)), most=len(labels))[0]
         parts.append((images[chosen] / 255, labels[chosen]))
     images, labels = map(torch.cat, zip(*parts, strict=True))
     train, test = torch.arange(len(labels)).tensor_split([len(parts[0][1])])
     return _rotated(images, labels, train, test, request.image_size or images.shape[-1], request)
 
 
-def _shuffled(count: int) -> Tensor:
-    return torch.randperm(count, generator=torch.Generator().manual_seed(0))
-
-
-def _first(order: Tensor, count: int) -> Tensor:
-    if count > len(order):
-        raise InputError(f"--digits can be at most {len(order)} here, got {count}")
-    return order[:count]
+def _drawn(total: int, count: int, most: int) -> list[Tensor]:
+    """`count` places, and the others."""
+    if count > most:
+        raise InputError(f"--digits can be at most {most} here, got {count}")
+    return list(torch.randperm(total, generator=torch.Generator().manual_seed(0)).tensor_split([count]))
 
 
 def _rotated(images: Tensor, labels: Tensor, train: Tensor, test: Tensor, size: int, request: Request) -> Task:

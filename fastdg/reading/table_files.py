@@ -17,18 +17,19 @@ from typing import Any
 
 import numpy as np
 
-from fastdg._shared._errors import InputError
+from fastdg._shared._errors import InputError, blamed_on
 from fastdg.data.images import is_image
 from fastdg.reading.cells import Column, as_cell
 from fastdg.reading.folders import is_litter
 from fastdg.reading.regular import regular_table
 from fastdg.reading.table import Table, key_of
-from fastdg.reading.textfiles import MOST_BYTES, decoded, require_size
+from fastdg.reading.textfiles import MOST_BYTES, decoded, first_lines, require_size
 from fastdg.reading.workbooks import read_sheets
 
 TEXT_SUFFIXES, WORKBOOK_SUFFIXES = (".csv", ".tsv", ".tab"), (".xlsx", ".xlsm", ".xls", ".ods")
 SUFFIXES = (*TEXT_SUFFIXES, *WORKBOOK_SUFFIXES, ".parquet", ".jsonl", ".ndjson", ".json", ".zip")
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}
+DAMAGE = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 DELIMITERS = ",;\t|"
 TITLE_ROWS, HEAD = 20, 1 << 17  # The header is looked for in this many rows, and characters.
 MOST_CELLS = 1 << 28
@@ -68,8 +69,7 @@ def is_table(path: Path) -> bool:
         return Path(path.stem).suffix.lower() in (*SUFFIXES, ".txt")
     if path.suffix.lower() != ".txt":
         return path.suffix.lower() in SUFFIXES
-    with path.open(encoding="utf-8-sig", errors="ignore") as file:
-        lines = file.read(HEAD).replace("\0", "").strip().splitlines()
+    lines = first_lines(path, HEAD)
     is_list = bool(lines) and any(is_image(word.strip('"')) for word in lines[0].split())
     return not is_list and any(delimiter in line for line in lines[:TITLE_ROWS] for delimiter in DELIMITERS)
 
@@ -89,10 +89,8 @@ def open_table(
     elif suffix in WORKBOOK_SUFFIXES:
         table = _from_workbook(path, contents, keys)
     else:
-        try:
+        with blamed_on(f"cannot read {path}", ValueError, TypeError, OSError, RecursionError):
             table = from_frame(_from_parquet(contents) if suffix == ".parquet" else _records(text), path.name)
-        except (ValueError, TypeError, OSError, RecursionError) as error:
-            raise InputError(f"cannot read {path}: {error}") from error
     table.notes += notes
     return table
 
@@ -101,19 +99,16 @@ def _unpacked(path: Path) -> tuple[str, bytes]:
     """The table's own suffix, and its contents."""
     require_size(path, path.stat().st_size)
     name, suffix = path.name, path.suffix.lower()
-    try:
-        with ExitStack() as files:
-            file: Any = files.enter_context(path.open("rb"))
-            if suffix in COMPRESSIONS:
-                name, file = path.stem, files.enter_context(import_module(COMPRESSIONS[suffix]).open(file))
-            elif suffix == ".zip":
-                archive = files.enter_context(zipfile.ZipFile(file))
-                name = _only_table_in(archive, path)
-                require_size(path, archive.getinfo(name).file_size)
-                file = files.enter_context(archive.open(name))
-            contents = file.read() if name == path.name else file.read(MOST_BYTES + 1)
-    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError) as error:
-        raise InputError(f"cannot read {path}: {error}") from error
+    with blamed_on(f"cannot read {path}", *DAMAGE), ExitStack() as files:
+        file: Any = files.enter_context(path.open("rb"))
+        if suffix in COMPRESSIONS:
+            name, file = path.stem, files.enter_context(import_module(COMPRESSIONS[suffix]).open(file))
+        elif suffix == ".zip":
+            archive = files.enter_context(zipfile.ZipFile(file))
+            name = _only_table_in(archive, path)
+            require_size(path, archive.getinfo(name).file_size)
+            file = files.enter_context(archive.open(name))
+        contents = file.read() if name == path.name else file.read(MOST_BYTES + 1)
     require_size(path, len(contents))
     return Path(name).suffix.lower(), contents
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fastdg._shared._errors import InputError
-from fastdg.reading.folders import is_litter
+from fastdg.reading.folders import entries_of
 from fastdg.reading.task import Request
 
 MOST_BYTES = 1 << 30
@@ -24,9 +24,7 @@ def decoded(contents: bytes, path: Path, notes: list[str], encoding: str | None)
         import chardet
 
         possible = LATIN + OTHER_SCRIPTS * bool(re.search(rb"[\x80-\xff]{2}", contents))  # An accent stands alone.
-        cells = (
-            cell for cell in re.split(rb'[,;\t"\r\n]', contents) if not cell.isascii()
-        )  # Numbers would drown them.
+        cells = (one for one in re.split(rb'[,;\t"\r\n]', contents) if not one.isascii())  # Numbers would drown them.
         found = chardet.detect(b" ".join(cells), include_encodings=possible.split())
         encoding = found["encoding"] if found["confidence"] > 0.01 else "Windows-1252"
         notes.append(f"{path.name} is not UTF-8, and is read as {encoding}; --encoding names another")
@@ -44,7 +42,7 @@ def find_root(listed_in: Path, names: list[str], request: Request) -> str:
     """The folder that the paths start from: `data_dir`, or else the file's own, its parent, or one beside it."""
     folder = listed_in.absolute().parent
     starts = [request.folder] if request.folder else [folder, folder.parent]
-    for places in (starts, *(_folders_in(start) for start in starts)):
+    for places in (starts, *([Path(entry) for entry in entries_of(start)] for start in starts)):
         found = [str(place) for place in places if any(os.path.isfile(place / name) for name in names[:20])]
         if len(found) > 1 and places is not starts:
             raise InputError(
@@ -63,5 +61,7 @@ def existing(root: str, name: str, where: str) -> str:
     return path
 
 
-def _folders_in(start: Path) -> list[Path]:
-    return sorted(p for p in start.iterdir() if not is_litter(p.name) and os.path.isdir(p))
+def first_lines(path: Path, characters: int) -> list[str]:
+    """Enough to tell what a file is, in whatever encoding."""
+    with path.open(encoding="utf-8-sig", errors="ignore") as file:
+        return file.read(characters).replace("\0", "").strip().splitlines()

@@ -103,14 +103,10 @@ class WildsScores:
         return {name: float(value) for name, value in found.items()}
 
 
-def _name(source: str) -> str:
+def read_wilds(source: str, request: Request) -> Task:
     if (name := source.removeprefix("wilds:").lower()) not in SETS:
         raise InputError(f"unknown WILDS set {name!r}; there are {', '.join(SETS)}")
-    return name
-
-
-def read_wilds(source: str, request: Request) -> Task:
-    about, dataset = SETS[_name(source)], open_dataset(_name(source), request.folder or Path("data"))
+    about, dataset = SETS[name], open_dataset(name, request.folder or Path("data"))
     domains = dataset.metadata_array[:, dataset.metadata_fields.index(about.domain)].long().numpy()
     if (spelled := (dataset.metadata_map or {}).get(about.domain)) is not None:
         domains = np.asarray(list(spelled))[domains]

@@ -3,6 +3,7 @@
 import io
 import re
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
@@ -12,6 +13,7 @@ from fastdg.reading.cells import as_cell
 from fastdg.reading.textfiles import require_size
 
 MOST_EMPTY_CELLS = 1 << 22  # between a sheet's corner and its farthest cell; each takes memory as a full one does
+ODS = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 CELL = re.compile(rb'<(?:\w+:)?c r="([A-Z]+)(\d+)"[^>/]*>')  # One with nothing but a style ends in />.
 
 
@@ -40,7 +42,7 @@ def read_sheets(path: Path, contents: bytes) -> tuple[dict[str, Sheet], list[str
         for name in (name for name in book.sheet_names if name not in hidden):
             sheet = book.get_sheet_by_name(name, load_merged_cells=is_excel)
             if rows := sheet.to_python(skip_empty_area=False):
-                merged = sheet.merged_cell_ranges if is_excel else None
+                merged = sheet.merged_cell_ranges if is_excel else [*_merged_in_ods(contents, name)]
                 sheets[name] = Sheet([[*map(as_cell, row)] for row in rows], merged or [])
     except (InputError, KeyboardInterrupt):
         raise
@@ -48,6 +50,21 @@ def read_sheets(path: Path, contents: bytes) -> tuple[dict[str, Sheet], list[str
         cause = "a date or a duration is out of range: " * bool(re.search("days=|TimeDelta", str(error)))
         raise InputError(f"cannot read {path}: {cause}{error}") from error
     return sheets or {"": Sheet([], [])}, [*sheets, *hidden]
+
+
+def _merged_in_ods(contents: bytes, sheet: str) -> Iterator[Any]:
+    def count(element: ElementTree.Element, what: str) -> int:
+        return int(element.get(f"{ODS}number-{what}", 1))
+
+    xml, top = zipfile.ZipFile(io.BytesIO(contents)).read("content.xml"), 0
+    tables = ElementTree.XML(xml).iter(f"{ODS}table") if b"-spanned=" in xml else ()
+    for row in (row for table in tables if table.get(f"{ODS}name") == sheet for row in table.iter(f"{ODS}table-row")):
+        left = 0
+        for cell in row:
+            if (size := (count(cell, "rows-spanned"), count(cell, "columns-spanned"))) != (1, 1):
+                yield (top, left), (top + size[0] - 1, left + size[1] - 1)
+            left += count(cell, "columns-repeated")
+        top += count(row, "rows-repeated")
 
 
 def _require_within_limits(path: Path, archive: zipfile.ZipFile) -> bool:

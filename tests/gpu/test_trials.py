@@ -275,5 +275,5 @@ def test_fastdg_check_tries_afresh_what_the_cache_holds(sabotage, trials, monkey
 def test_fastdg_check_says_how_kernels_are_launched(reason, words, monkeypatch, capsys):
     monkeypatch.setattr(_plan, "why_not_replayed", lambda device: reason)
     monkeypatch.setattr(check, "attempts", lambda cases, devices: [])
-    assert check.run(check.argparse.Namespace(device="cuda")) == 0
+    assert check.main(check.argparse.ArgumentParser(), ["--device", "cuda"]) == 0
     assert words in capsys.readouterr().out

@@ -2,6 +2,7 @@
 
 import zipfile
 from decimal import Decimal
+from pathlib import Path
 
 import numpy as np
 import openpyxl
@@ -14,6 +15,7 @@ from fastdg import migrations
 from fastdg.encoding.encoder import Context, state_of
 from fastdg.encoding.kinds import restored
 from fastdg.reading.cells import number_in
+from fastdg.reading.table_files import open_table
 from fastdg.reading.task import Request
 
 ROWS = 90
@@ -149,21 +151,41 @@ def test_an_encoder_of_50fe503_reads_as_it_did():
     assert values(dates, ["14/08/52", "2023-01-01T12:00+10:00"]).tolist() == seconds("2052-08-14", "2023-01-01 02:00")
 
 
-def test_an_ods_is_read():
-    def cell(value):
-        if isinstance(value, str):
-            return f'<table:table-cell office:value-type="string"><text:p>{value}</text:p></table:table-cell>'
-        return f'<table:table-cell office:value-type="float" office:value="{value}"/>'
+def ods_cell(value, attributes=""):
+    if isinstance(value, str):
+        return f'<table:table-cell {attributes} office:value-type="string"><text:p>{value}</text:p></table:table-cell>'
+    return f'<table:table-cell {attributes} office:value-type="float" office:value="{value}"/>'
 
-    frame = frame_of(RNG.normal(size=ROWS))
-    rows = "".join(
-        f"<table:table-row>{''.join(map(cell, row))}</table:table-row>" for row in [frame, *frame.to_numpy()]
-    )
+
+def write_ods(rows):
+    """Each is its attributes and its cells."""
+    body = "".join(f"<table:table-row {attributes}>{''.join(cells)}</table:table-row>" for attributes, cells in rows)
+    names = " ".join(f'xmlns:{n}="urn:oasis:names:tc:opendocument:xmlns:{n}:1.0"' for n in ("office", "table", "text"))
     with zipfile.ZipFile("t.ods", "w") as archive:
         archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
         archive.writestr("META-INF/manifest.xml", "<manifest/>")
-        archive.writestr("content.xml", f'<office:body><table:table table:name="s">{rows}</table:table></office:body>')
+        table = f'<table:table table:name="s">{body}</table:table>'
+        archive.writestr("content.xml", f"<office:body {names}>{table}</office:body>")
+
+
+def test_an_ods_is_read():
+    frame = frame_of(RNG.normal(size=ROWS))
+    write_ods(("", map(ods_cell, row)) for row in [frame, *frame.to_numpy()])
     np.testing.assert_array_equal(values(encoder_of("t.ods"), "t.ods"), frame.c)
+
+
+def test_a_merged_cell_of_an_ods_fills_its_rows():
+    twice, covered = ods_cell(1, 'table:number-columns-repeated="2"'), "<table:covered-table-cell/>"
+    write_ods(
+        [
+            ("", map(ods_cell, "abc")),
+            ('table:number-rows-repeated="2"', [twice, ods_cell("north")]),
+            ("", [twice, ods_cell("south", 'table:number-rows-spanned="2"')]),
+            ("", [twice, covered]),
+            ("", [twice]),
+        ]
+    )
+    assert open_table(Path("t.ods"), ["c"], None)["c"].texts() == ["north", "north", "south", "south", ""]
 
 
 @pytest.mark.parametrize("absurd", [1e15, -1e15])

@@ -13,9 +13,7 @@ DISTANCE = check.CASES["match_distance"]
 
 
 def run(capsys, *argv):
-    parser = argparse.ArgumentParser()
-    check.add_arguments(parser)
-    return check.run(parser.parse_args(argv)), capsys.readouterr().out
+    return check.main(argparse.ArgumentParser(), list(argv)), capsys.readouterr().out
 
 
 def test_every_op_has_a_case():
