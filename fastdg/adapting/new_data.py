@@ -15,9 +15,9 @@ from fastdg.encoding.encoder import Context, Encoder
 from fastdg.encoding.kinds import Encoded
 from fastdg.reading.arrays import holds_arrays
 from fastdg.reading.cells import FLAGS, Column, as_text, marks_for_gaps, word_in
-from fastdg.reading.later import Later
 from fastdg.reading.lists import lines_of
 from fastdg.reading.names import folded, whole_number
+from fastdg.reading.new_inputs import NewInputs
 from fastdg.reading.npy import load_arrays
 from fastdg.reading.table import Table
 
@@ -26,7 +26,7 @@ NO_CLASS = ("unlabelled", "unlabeled", "unknown", "unsorted")  # as a folder's n
 
 class NewData(NamedTuple):
     samples: DomainDataset  # encoded
-    later: Later
+    later: NewInputs
     labelled: Tensor  # places among the samples
     labels: Tensor  # of those, as a data set has them
 
@@ -62,7 +62,7 @@ def _as_table(values: Any) -> Table:
     return Table("the labels", cells, np.arange(1, len(values) + 1))
 
 
-def _labels_in(inputs: Any, later: Later, task: Encoded, encoding: str | None) -> Table | None:
+def _labels_in(inputs: Any, later: NewInputs, task: Encoded, encoding: str | None) -> Table | None:
     """In the columns that training had them in, in an `.npz`'s `y`, in a list, or as the names of images' folders."""
     if later.table is not None:
         headers = [header for header, role in task.raw.columns.items() if role.startswith("a label")] or ["label"]
@@ -102,7 +102,7 @@ def _class_places(task: Encoded) -> dict[object, int]:
     return flags | places | renamed
 
 
-def _classes(table: Table, task: Encoded, later: Later) -> Tensor:
+def _classes(table: Table, task: Encoded, later: NewInputs) -> Tensor:
     """A gap is an unknown label, as is -1 unless that is a class."""
     texts, places, exact = table.columns[0].texts(), _class_places(task), list(map(str, task.train.classes))
     found: dict[str, float] = {}

@@ -26,8 +26,8 @@ from fastdg.experiment.setup import Setup
 from fastdg.outputs import is_sealed, replacing, require_replaceable, seal_of, with_parents
 from fastdg.reading.arrays import holds_arrays
 from fastdg.reading.folders import files_under
-from fastdg.reading.later import read_images_or_arrays
 from fastdg.reading.lists import list_files
+from fastdg.reading.new_inputs import read_images_or_arrays
 from fastdg.reading.sources import BUILT_IN, read
 from fastdg.reading.task import SOURCES, Request, Task, skipped_notes
 

@@ -15,7 +15,7 @@ from fastdg.data.images import ImageFiles, SizedImages, as_input, damaged
 from fastdg.data.loading import input_shape
 from fastdg.encoding.encoder import Context, Encoder
 from fastdg.models.backbones import is_file
-from fastdg.reading.later import Later, read_images_or_arrays
+from fastdg.reading.new_inputs import NewInputs, read_images_or_arrays
 from fastdg.reading.task import Task
 
 USED_AS_STORED = (np.uint8, np.float16, np.float32)
@@ -51,7 +51,7 @@ class ArrayEncoder(Encoder):
         shape = list(_in_layout(x, layout).shape[1:])
         return cls(shape=shape, layout=layout, pixel_max=pixel_max, offset=offset)
 
-    def read(self, inputs: Any, context: Context) -> Later:
+    def read(self, inputs: Any, context: Context) -> NewInputs:
         return read_images_or_arrays(inputs, context.request, context.notes)
 
     def prepare(self, samples: DomainDataset, context: Context) -> DomainDataset:
@@ -107,7 +107,7 @@ class CollatedEncoder(Encoder):
     def prepare(self, samples: DomainDataset, context: Context) -> DomainDataset:
         return samples
 
-    def read(self, inputs: Any, context: Context) -> Later:
+    def read(self, inputs: Any, context: Context) -> NewInputs:
         raise InputError("only its data set knows this model's inputs; use it from Python, with fastdg.load")
 
     def for_export(self) -> dict[str, Any]:

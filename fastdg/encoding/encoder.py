@@ -15,7 +15,7 @@ from fastdg.data.runtime import Runtime
 from fastdg.encoding.statistics import channel_statistics, vector_statistics
 from fastdg.models.backbones import about
 from fastdg.models.small import DIRECTLY_FITTED, WIDE
-from fastdg.reading.later import Later
+from fastdg.reading.new_inputs import NewInputs
 from fastdg.reading.task import Request, Task
 
 
@@ -58,7 +58,7 @@ class Encoder:
         """For a frozen backbone, whose inputs are never augmented."""
         return self
 
-    def read(self, inputs: Any, context: Context) -> Later:
+    def read(self, inputs: Any, context: Context) -> NewInputs:
         """A later file, or its like from Python, as `prepare` takes it."""
         raise NotImplementedError
 

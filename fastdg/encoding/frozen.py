@@ -23,7 +23,7 @@ from fastdg.encoding.features import backbone_digest, features_of, keys_of, plai
 from fastdg.models.backbones import about
 from fastdg.models.blueprint import Blueprint
 from fastdg.models.small import BUILT_IN
-from fastdg.reading.later import Later
+from fastdg.reading.new_inputs import NewInputs
 
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 # By network, and then by device and exactness. They are kept out of the encoder, which must pickle.
@@ -73,7 +73,7 @@ class FrozenEncoder(Encoder):
         encoder.network = network
         return encoder
 
-    def read(self, inputs: Any, context: Context) -> Later:
+    def read(self, inputs: Any, context: Context) -> NewInputs:
         return self.inputs.read(inputs, context)
 
     def prepare(self, samples: DomainDataset, context: Context) -> DomainDataset:

@@ -12,7 +12,7 @@ from fastdg.data.dataset import DomainDataset, LazyRows, unlabelled
 from fastdg.encoding.column import BLOCK_WEIGHT, ColumnEncoder
 from fastdg.encoding.encoder import Context, Encoder
 from fastdg.reading import molecules
-from fastdg.reading.later import Later, read_columns
+from fastdg.reading.new_inputs import NewInputs, read_columns
 from fastdg.reading.table import Table
 from fastdg.reading.task import Task
 
@@ -32,7 +32,7 @@ class MoleculeEncoder(Encoder):
     def fit(cls, task: Task, backbone: str | None, context: Context) -> Encoder:
         return cls(column=task.train.x.headers[0])
 
-    def read(self, inputs: Any, context: Context) -> Later:
+    def read(self, inputs: Any, context: Context) -> NewInputs:
         return read_columns(inputs, [self.column], context.request, context.notes)
 
     def prepare(self, samples: DomainDataset, context: Context) -> DomainDataset:

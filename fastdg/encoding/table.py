@@ -25,7 +25,7 @@ from fastdg.encoding.vector import VectorEncoder
 from fastdg.encoding.words import WordsEncoder, words_of
 from fastdg.models.small import WIDE
 from fastdg.reading.cells import Cells, Column, word_in
-from fastdg.reading.later import Later, read_columns
+from fastdg.reading.new_inputs import NewInputs, read_columns
 from fastdg.reading.table import key_of
 from fastdg.reading.task import Task
 
@@ -74,7 +74,7 @@ class TableEncoder(Encoder):
     def headers(self) -> list[str]:
         return [*dict.fromkeys(header for column in self.columns for header in column.headers())]
 
-    def read(self, inputs: Any, context: Context) -> Later:
+    def read(self, inputs: Any, context: Context) -> NewInputs:
         later = read_columns(inputs, self.headers(), context.request, context.notes)
         if not any(self.gaps):
             return later

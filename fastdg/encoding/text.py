@@ -13,7 +13,7 @@ from fastdg._shared._random import generator_for
 from fastdg.data.dataset import DomainDataset
 from fastdg.encoding.encoder import Context, Encoder
 from fastdg.models.huggingface import Files, Tokenise, is_hugging_face, tokeniser_files
-from fastdg.reading.later import Later, read_columns
+from fastdg.reading.new_inputs import NewInputs, read_columns
 from fastdg.reading.task import Task
 
 FOR_ENGLISH = "hf:sentence-transformers/all-MiniLM-L6-v2"
@@ -59,7 +59,7 @@ class TextEncoder(Encoder):
         files = tokeniser_files(backbone, context.request.plain_preprocessing) if backbone else None
         return cls(column=task.train.x.headers[0], files=files)
 
-    def read(self, inputs: Any, context: Context) -> Later:
+    def read(self, inputs: Any, context: Context) -> NewInputs:
         return read_columns(inputs, [self.column], context.request, context.notes)
 
     def prepare(self, samples: DomainDataset, context: Context) -> DomainDataset:

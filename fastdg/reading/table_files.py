@@ -19,9 +19,9 @@ import numpy as np
 
 from fastdg._shared._errors import InputError, blamed_on
 from fastdg.data.images import is_image
+from fastdg.reading.arrow_csv import read_with_arrow
 from fastdg.reading.cells import Column, as_cell
 from fastdg.reading.folders import is_litter
-from fastdg.reading.regular import regular_table
 from fastdg.reading.table import Table, key_of
 from fastdg.reading.textfiles import MOST_BYTES, decoded, first_lines, require_size
 from fastdg.reading.workbooks import read_sheets
@@ -186,7 +186,7 @@ def _from_text(path: Path, text: str, keys: set[str], spelled: set[str] | None) 
     delimiter = max(found, key=lambda delimiter: found[delimiter][0])
     if found[delimiter][1] == 0 and not (first := text.partition("\n")[0]).count('"') % 2 and len(first) < HEAD:
         header = next(csv.reader([first], delimiter=delimiter, skipinitialspace=True), [])
-        if (table := regular_table(path.name, text, header, delimiter, spelled)) is not None:
+        if (table := read_with_arrow(path.name, text, header, delimiter, spelled)) is not None:
             return table
     # A quote that is never closed would take in the rest of the file, and so this last line too.
     reader = csv.reader(io.StringIO(f"{text}\n\n"), delimiter=delimiter, skipinitialspace=True)

@@ -34,7 +34,7 @@ from fastdg.learners.folds import FORWARD, HELD_OUT, IN_DOMAIN, ORACLE
 from fastdg.objectives import CLASSIFICATION, OBJECTIVES, merit, selections
 from fastdg.outputs import COMPARED, DATA_SETS, SHARED, OutputFolder, require_free
 from fastdg.tuning import data_sets, rules
-from fastdg.tuning.engine import Engine, Plan, Request
+from fastdg.tuning.engine import Assignment, Engine, Plan
 from fastdg.tuning.grid import Columns, find_columns, folder_name, one_run, run_folder, stored_recipe
 from fastdg.tuning.spaces import LINEAR, Methods, linear_baseline, variants_of
 from fastdg.tuning.standings import Run, rows_of
@@ -323,7 +323,7 @@ class _Grid:
     def _score(self, key: Key, experiment: Experiment, record: Run) -> Plan:
         """The baseline has no folder: a program that collects the folders' results finds only the methods it named."""
         same_run = digest(self.outlines[key[:2]].identities[LINEAR], key[2])
-        (answer,) = yield [Request(partial(score, experiment=experiment), same_run)]
+        (answer,) = yield [Assignment(partial(score, experiment=experiment), same_run)]
         record |= {"error": answer["reason"], "splits": answer.get("splits", {}), "seconds": answer["seconds"]}
 
     def _train(self, key: Key, experiment: Experiment, record: Run) -> Plan:
@@ -331,7 +331,7 @@ class _Grid:
         record["folder"] = place.as_posix()
         if not (results := self.finished.get(self.folder / place)):
             places: dict[str, Any] = {"folder": self.folder / place, "superseded": self.folder / SUPERSEDED / place}
-            (answer,) = yield [Request(partial(train, experiment=experiment, tuned=bool(self.trials), **places))]
+            (answer,) = yield [Assignment(partial(train, experiment=experiment, tuned=bool(self.trials), **places))]
             for text in answer.get("notes", ()):
                 self.note(text)
             if not (results := answer.get("results")):

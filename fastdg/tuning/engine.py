@@ -1,6 +1,6 @@
 """The engine under `search` and `compare`: their folder, their executor, and the journal of finished trials.
 
-A plan is a generator that yields lists of requests, and is sent their answers. Planning is deterministic, so continuing
+A plan is a generator that yields lists of assignments, and is sent their answers. Planning is deterministic, so continuing
 is planning again from the start, and finding most answers in the journal.
 """
 
@@ -26,7 +26,7 @@ Answer = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Request:
+class Assignment:
     work: Work[Answer]
     key: str | None = None  # under which the journal keeps its answer
     old_key: str | None = None  # under which an older release did
@@ -34,13 +34,13 @@ class Request:
     done: Callable[[Answer], object] = lambda answer: None  # not for one that the journal had
 
 
-Plan = Generator[list[Request], list[Answer], Any]
+Plan = Generator[list[Assignment], list[Answer], Any]
 
 
 @dataclass
 class _Waiting:
     plan: Plan
-    requests: list[Request]
+    assignments: list[Assignment]
     answers: dict[int, Answer]
 
 
@@ -106,7 +106,7 @@ class Engine:
             while len(running) < self.executor.jobs:
                 if ready:
                     waiting, place = ready.pop(0)
-                    running[self.executor.submit(waiting.requests[place].work)] = waiting, place
+                    running[self.executor.submit(waiting.assignments[place].work)] = waiting, place
                 elif (plan := next(unstarted, None)) is not None:
                     ready += self._advance(plan, None)
                 else:
@@ -115,36 +115,36 @@ class Engine:
                 return
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 waiting, place = running.pop(future)
-                waiting.answers[place] = self._answer(waiting.requests[place], future)
-                if len(waiting.answers) == len(waiting.requests):
-                    ready += self._advance(waiting.plan, [waiting.answers[i] for i in range(len(waiting.requests))])
+                waiting.answers[place] = self._answer(waiting.assignments[place], future)
+                if len(waiting.answers) == len(waiting.assignments):
+                    ready += self._advance(waiting.plan, [waiting.answers[i] for i in range(len(waiting.assignments))])
 
     def _advance(self, plan: Plan, answers: Any) -> list[tuple[_Waiting, int]]:
-        """To its first requests that the journal cannot answer."""
+        """To its first assignments that the journal cannot answer."""
         while True:
             try:
-                requests = plan.send(answers)
+                assignments = plan.send(answers)
             except StopIteration:
                 return []
-            for one in requests:
+            for one in assignments:
                 if one.key not in self.outcomes and one.old_key in self.outcomes:
                     self._record(one.key, self.outcomes[one.old_key])
-            known = {i: self.outcomes[one.key] for i, one in enumerate(requests) if one.key in self.outcomes}
-            if lacking := [i for i in range(len(requests)) if i not in known]:
+            known = {i: self.outcomes[one.key] for i, one in enumerate(assignments) if one.key in self.outcomes}
+            if lacking := [i for i in range(len(assignments)) if i not in known]:
                 if self.executor.jobs > 1:
-                    lacking.sort(key=lambda i: -requests[i].cost)
-                waiting = _Waiting(plan, requests, known)
+                    lacking.sort(key=lambda i: -assignments[i].cost)
+                waiting = _Waiting(plan, assignments, known)
                 return [(waiting, i) for i in lacking]
             answers = list(known.values())
 
-    def _answer(self, request: Request, future: Future[Answer]) -> Answer:
+    def _answer(self, assignment: Assignment, future: Future[Answer]) -> Answer:
         try:
             answer = future.result()
         except WorkerDiedError as error:
             answer = outcome(KILLED, str(error))
-        if request.key:
-            self._record(None if answer["status"] == OUT_OF_TIME else request.key, answer)
-        request.done(answer)
+        if assignment.key:
+            self._record(None if answer["status"] == OUT_OF_TIME else assignment.key, answer)
+        assignment.done(answer)
         return answer
 
     def _record(self, key: str | None, answer: Answer) -> None:

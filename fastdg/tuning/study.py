@@ -15,7 +15,7 @@ from fastdg.experiment import Experiment
 from fastdg.learners.folds import FORWARD, HELD_OUT, IN_DOMAIN
 from fastdg.objectives import merit
 from fastdg.tuning import rules
-from fastdg.tuning.engine import Plan, Request
+from fastdg.tuning.engine import Assignment, Plan
 from fastdg.tuning.rules import COMPLETE, Trial
 from fastdg.tuning.spaces import LINEAR, Proposer, space_of, with_settings
 from fastdg.tuning.work import OUT_OF_TIME, REFUSED, STOPPED, Outline, Try, outcome
@@ -125,7 +125,7 @@ class Study:
         limits: dict[str, Any] = {"cutoffs": rules.cutoffs(*self.ranked(peers))}
         if self.rule == IN_DOMAIN:
             limits["halfway_cutoff"] = rules.halfway_cutoff(peers, self.metric)
-        requests, waiting = [], []
+        assignments, waiting = [], []
         for method, drawn in asked:
             experiment, reason = self.variants[method], self.outline.refused.get(method)
             try:
@@ -149,9 +149,9 @@ class Study:
                 "answers": self.files.get(trial["number"]),
             }
             work = Try(experiment, self.rule, self.metric, self.with_test, deadline=deadline, **limits | own)
-            requests.append(Request(work, *keys, cost=self._cost(method), done=partial(self._report, trial)))
+            assignments.append(Assignment(work, *keys, cost=self._cost(method), done=partial(self._report, trial)))
             waiting.append(trial)
-        for trial, answer in zip(waiting, (yield requests), strict=True):
+        for trial, answer in zip(waiting, (yield assignments), strict=True):
             self._fill(trial, answer)
 
     def _pace_for(self, method: str) -> list[float]:

@@ -227,7 +227,7 @@ def test_a_large_file_is_read_as_a_small_one_is(rng, monkeypatch, odd):
     )
     Path("t.csv").write_text(Path("t.csv").read_text() + odd.replace(",\n\n", ",u\n\n" + "a,2,2,3,4,5,v\n"))
     small = read()
-    monkeypatch.setattr("fastdg.reading.regular.FEWEST_ROWS", 0)
+    monkeypatch.setattr("fastdg.reading.arrow_csv.FEWEST_ROWS", 0)
     large = read()
     assert large.raw.train.x["x"].is_numeric == (odd.count("\n") < 2)
     assert (state_of(large.encoder), large.notes) == (state_of(small.encoder), small.notes)

@@ -25,13 +25,13 @@ from fastdg.reading.task import Request, skipped_notes
 from fastdg.reading.textfiles import existing, find_root
 
 
-class Later(NamedTuple):
+class NewInputs(NamedTuple):
     x: Any
     names: Sequence[object]  # each sample's path, or else its row
     table: Table | None = None  # all of its columns, if the samples came from one
 
 
-def read_columns(inputs: Any, headers: list[str], request: Request, notes: list[str]) -> Later:
+def read_columns(inputs: Any, headers: list[str], request: Request, notes: list[str]) -> NewInputs:
     """A table with these columns. One column alone may come as strings, or under another header."""
     instead = request.text_column or request.smiles_column
     if instead and len(headers) > 1 and key_of(instead) not in map(key_of, headers):
@@ -44,29 +44,31 @@ def read_columns(inputs: Any, headers: list[str], request: Request, notes: list[
         table = Table.of_texts("the inputs", wanted[0], table)
     if len(headers) == 1:
         column = table.find(*wanted) or table.require(wanted[0], ", and the model needs it")
-        return Later(replace(table, columns=[Column(headers[0], column.cells, column.typed)]), range(len(table)), table)
+        return NewInputs(
+            replace(table, columns=[Column(headers[0], column.cells, column.typed)]), range(len(table)), table
+        )
     for header in headers:
         table.require(header, ", and the model needs it")
-    return Later(table, range(len(table)), table)
+    return NewInputs(table, range(len(table)), table)
 
 
-def read_images_or_arrays(inputs: Any, request: Request, notes: list[str]) -> Later:
+def read_images_or_arrays(inputs: Any, request: Request, notes: list[str]) -> NewInputs:
     wanted = [request.path_column] if request.path_column else ROLES["path"]
     found = _opened(inputs, wanted, request, notes)
     if isinstance(found, Table):
         if is_frame(inputs) and all(column.is_numeric for column in found.columns):
-            return Later(inputs.to_numpy(), range(len(found)), found)
+            return NewInputs(inputs.to_numpy(), range(len(found)), found)
         table = found.without_empty_rows()
         header = (table.find(*wanted) or table.require(wanted[0], "; name it with --path-column")).header
         paths = image_paths(table, header, Path(table.name if is_frame(inputs) else inputs).expanduser(), request)
-        return Later(ImageFiles(paths), paths, table)
+        return NewInputs(ImageFiles(paths), paths, table)
     if isinstance(found, Path):
         found = _paths_in(found, request, notes)
     if is_sparse(found) or (len(found) and not isinstance(found[0], str | os.PathLike | Image.Image)):
         array = found if is_sparse(found) else np.asarray(found)
-        return Later(array, range(array.shape[0]))
+        return NewInputs(array, range(array.shape[0]))
     names = [row if isinstance(image, Image.Image) else os.fspath(image) for row, image in enumerate(found)]
-    return Later(ImageFiles(found), names)
+    return NewInputs(ImageFiles(found), names)
 
 
 def _opened(inputs: Any, wanted: Sequence[str], request: Request, notes: list[str]) -> Any:

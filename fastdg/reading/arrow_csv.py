@@ -13,7 +13,7 @@ FEWEST_ROWS = 2000  # Of fewer, importing and calling Arrow takes longer than it
 WOULD_BE_RESPELLED = r"^[+-]?0\d|^\+|\d{16}|^-?[iInN]"  # codes, long ids and words that a cast would take
 
 
-def regular_table(
+def read_with_arrow(
     name: str, text: str, header: list[str], delimiter: str, spelled: Collection[str] | None
 ) -> Table | None:
     """None for any other file. Columns of plain numbers become numbers, unless `spelled` has their key or is None."""
@@ -45,7 +45,7 @@ def regular_table(
         numbers = None if keeps_text else _numbers(cells)
         columns.append(Column(title, _texts(cells) if numbers is None else numbers))
     table = Table(name, columns, np.arange(2, len(found) + 2), delimiter)
-    return regular_table(name, text, header, delimiter, None) if spelled is not None and table.leaning > 0 else table
+    return read_with_arrow(name, text, header, delimiter, None) if spelled is not None and table.leaning > 0 else table
 
 
 def _texts(cells: Any) -> np.ndarray:
