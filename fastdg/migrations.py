@@ -46,11 +46,11 @@ LATER_SETTINGS = {
         "unlabelled",
         *AS_TODAY,
     ),
-    "model": ("learner", "lora", "calibration", "threshold", "members", "weights", *FOREST.split()),
+    "model": ("learner", "lora", "calibration", "threshold", "members", "weights", "overshoot", *FOREST.split()),
     "method": ("candidates",),
     "training": ("val_share", "steps"),
 }
-AFTER_50FE503 = ("candidates", "day_first", "encoding")  # Each is None by default.
+AFTER_50FE503 = ("overshoot", "candidates", "day_first", "encoding")  # Each is None by default.
 # By an encoder's kind: the fields that it has gained since, with the values that keep a stored model's answers.
 ENCODERS_OF_50FE503: dict[str, Values] = {
     "image": {"tiff_reader": "pillow"},
@@ -70,7 +70,35 @@ def model(described: Values, tensors: dict[str, Tensor]) -> tuple[Values, dict[s
     described, tensors = _model_of_version_1(described, tensors)
     if described["format_version"] < 3 and described["preprocessing"] is not None:
         described["preprocessing"] = _encoder_of_50fe503(described["preprocessing"])
-    return described, tensors
+    if (errors := tensors.pop("held_out_errors", None)) is not None:  # One limit served every row, with no bounds.
+        tensors |= {
+            "coverage_errors": torch.stack([errors, errors]),
+            "coverage_scales": torch.ones(2, 1, errors.shape[1]),
+            "coverage_origin": torch.zeros(errors.shape[1]),
+            "coverage_bounds": torch.tensor([[-torch.inf], [torch.inf]]),
+            "coverage_reach": torch.tensor(torch.inf),
+        }
+    return _with_learner(described), tensors
+
+
+def _with_learner(blueprint: Values) -> Values:
+    """Up to 50fe503, a forest and a blend were named as backbones."""
+    if blueprint["backbone"] not in ("(forest)", "(blend)"):
+        return blueprint
+    members = blueprint.get("members") and [*map(_with_learner, blueprint["members"])]
+    return blueprint | {"backbone": "linear", "learner": blueprint["backbone"][1:-1], "members": members}
+
+
+def _without_unused(sections: dict[str, Values]) -> None:
+    """Up to 50fe503, a run's config.yaml had settings that its learner took no notice of."""
+    model, training = sections["model"], sections.get("training", {})
+    others = {"forest": FOREST, "blend": "members weights"}
+    unused = " ".join(names for learner, names in others.items() if learner != model["learner"]).split()
+    unused += ["mean", "std"] if model["learner"] in others and not model.get("freeze_backbone") else []
+    sections["model"] = {name: value for name, value in model.items() if name not in unused}
+    if model["learner"] != "network":
+        kept = ("seed", "select", "val_share", "device", "precision", "workers", "micro_batch", "tag")
+        sections["training"] = {name: value for name, value in training.items() if name in kept}
 
 
 def _encoder_of_50fe503(state: Values) -> Values:
@@ -136,6 +164,8 @@ def config(sections: dict[str, Values], version: int, begun: bool) -> dict[str, 
         data |= ENCODING_VERSIONS.get(data.pop("encoding_version"), AS_5F28A95)
     elif version == 1 and (data.get("full_decode") or begun):
         data |= AS_C2C6C19 if data.get("full_decode") else AS_5F28A95
+    if version < 3 and {"learner", "members", "trees"} <= sections.get("model", {}).keys():
+        _without_unused(sections)
     if version < 3 and begun:
         data |= AS_50FE503_READ
     return sections

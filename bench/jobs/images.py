@@ -128,7 +128,7 @@ def accuracy(source: Path, seed: int) -> dict[str, Any]:
             ours = prepare(experiment).task
             for side, task in (("ours", ours), ("pillow", with_pillow(ours, augment))):
                 with closing(prepare(experiment, task)) as job:
-                    job.run.open(folder / f"{side}-{domain}", resume=False)
+                    job.open(folder / f"{side}-{domain}", resume=False)
                     record[side][domain] = job.finish()["test_accuracy"]
     return record
 

@@ -25,6 +25,7 @@ from fastdg.train.batches import load_batches
 from fastdg.train.loop import Loop
 from fastdg.train.run import Run
 from fastdg.train.settings import Settings
+from fastdg.train.trainer import Trainer
 
 RESIDENT = "the same steps on one batch"
 
@@ -40,7 +41,9 @@ def _model(name: str) -> fastdg.Classifier:
 def _loop(model: fastdg.Classifier, x: Any, batch_size: int, device: str) -> Loop:
     index = torch.arange(len(x))
     data, runtime = fastdg.DomainDataset(x, index % CLASSES, index % DOMAINS), Runtime.choose(model, device, "auto")
-    loop = Run(model, data, fastdg.ERM(), 0, Settings(batch_size=batch_size), runtime)._next_loop()
+    loop = Trainer(
+        Run(model, data, fastdg.ERM(), 0, Settings(batch_size=batch_size), runtime), fastdg.ERM()
+    )._next_loop()
     for group in loop._groups():
         group["lr"] = 0.0
     return loop

@@ -11,7 +11,7 @@ from torch import Tensor
 from fastdg.adapting.rehearsal import AS_IT_IS, Case
 from fastdg.adapting.source import Source
 from fastdg.adapting.steps import Rows, corrected_by
-from fastdg.learners.pooling import errors_of
+from fastdg.learners.calibration import errors_of
 from fastdg.objectives import CLASSIFICATION, LIMITS, OBJECTIVES
 from fastdg.tuning.rules import EXPECTATION_LEVEL, next_value
 

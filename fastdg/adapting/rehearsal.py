@@ -17,7 +17,8 @@ from fastdg.encoding.kinds import Encoded
 from fastdg.experiment import Experiment
 from fastdg.experiment.job import prepare
 from fastdg.learners import LEARNERS
-from fastdg.learners.folds import HELD_OUT, IN_DOMAIN, folds_of
+from fastdg.learners.answers import held_out_answers
+from fastdg.learners.folds import folds_of, usual_rule
 from fastdg.objectives import CLASSIFICATION, OBJECTIVES, metric_behind
 
 AS_IT_IS, SKEWED, ONE_CLASS = "as it is", "skewed", "one class"
@@ -56,13 +57,13 @@ class Case:
 
 def cases_for(experiment: Experiment, task: Encoded, rows: int, labels: int) -> list[Case]:
     """At the new data's size, and with as many labels. With one training domain, its own rows are held out."""
-    rule = HELD_OUT if len(task.train.domains.unique()) > 1 else IN_DOMAIN
-    folds, domains = folds_of(task, rule, TRAINED_ON, always_held=True), []
-    runs = ((prepare(experiment, part).run, scored) for part, scored in folds)
-    trained = LEARNERS[experiment.model.learner].rehearsed(runs)
-    for run, scored in tqdm(trained, "training without each domain", len(folds), leave=False, disable=None):
-        assert scored is not None
-        source = Source(run.model, run.task.train, len(task.encoder.shape) == 1, run.selection.runtime)
+    folds, domains = folds_of(task, usual_rule(task), TRAINED_ON, always_held=True), []
+    answers = held_out_answers(
+        LEARNERS[experiment.model.learner], lambda part: prepare(experiment, part).learner, folds
+    )
+    for learner, fold in tqdm(answers, "training without each domain", len(folds), leave=False, disable=None):
+        run, scored = learner.run, fold.seen.data
+        source = Source(run.model, learner.task.train, len(task.encoder.shape) == 1, run.selection.runtime)
         for domain in _largest(scored, -(-DOMAINS // len(folds))):
             some = domain.subset(torch.randperm(len(domain), generator=generator_for("case"))[: SHOWN + SCORED])
             whole = Rows.of(source, source.vectors_of(some), torch.arange(len(some)), source.standardised(some.labels))

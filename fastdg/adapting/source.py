@@ -22,7 +22,7 @@ from fastdg.encoding.table import TableEncoder
 from fastdg.experiment import Experiment
 from fastdg.experiment.config import python_files, stored_config
 from fastdg.experiment.job import encode, runtime_for
-from fastdg.learners.pooling import centre_of
+from fastdg.learners.calibration import centre_of
 from fastdg.models import Classifier
 from fastdg.models.adapted import halves
 from fastdg.models.blueprint import Normalize

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastdg._shared._text import aligned, printable
 from fastdg.encoding.frozen import FrozenEncoder
-from fastdg.experiment.figures import beside_the_guess, written
+from fastdg.experiment.figures import beside_the_guess, in_digits, written
 from fastdg.experiment.job import Job
 from fastdg.objectives import OBJECTIVES, merit, metric_behind
 from fastdg.train.selection import Record
@@ -22,22 +22,23 @@ def opening(job: Job) -> str:
     ]
     if run.ranks.world > 1:
         parts.append(f"{run.ranks.world} ranks")
-    resuming = f"; resuming in the {run.loop.stage.name} stage" if run.loop else ""
-    return printable(", ".join(parts)) + (f"{resuming}\n{_recipe(job)}" if run.takes_methods else "")
+    loop = job.learner.trainer and job.learner.trainer.loop
+    resuming = f"; resuming in the {loop.stage.name} stage" if loop else ""
+    return printable(", ".join(parts)) + (f"{resuming}\n{_recipe(job)}" if job.learner.takes_methods else "")
 
 
 def _what_trains(job: Job) -> str:
     config = job.run.config
-    if job.run.takes_methods:
+    if job.learner.takes_methods:
         return f"{config['method']} with {config['backbone']}"
-    return f"a {job.run.title}" + (f" above {config['backbone']}" if config["freeze_backbone"] else "")
+    return f"a {job.learner.title}" + (f" above {config['backbone']}" if config["freeze_backbone"] else "")
 
 
 def _recipe(job: Job) -> str:
     training, model, encoder = job.experiment.training, job.experiment.model, job.task.encoder
     text = f"learning rate {training.lr:g}" + (f" ({training.head_lr:g} for the head)" if training.head_lr else "")
     text += ", batch norm frozen" if training.freeze_batch_norm else ""
-    steps = job.run.blueprint.normalisation
+    steps = job.learner.blueprint.normalisation
     if isinstance(encoder, FrozenEncoder):
         text += f", {model.adapter} above the frozen backbone"
         steps, encoder = encoder.blueprint.normalisation, encoder.inputs
@@ -53,7 +54,7 @@ def _recipe(job: Job) -> str:
 
 
 def epoch(record: Record) -> str:
-    figures = (f"{name} {value:.4g}" for name, value in record.items() if isinstance(value, float))
+    figures = (f"{name} {in_digits(value)}" for name, value in record.items() if isinstance(value, float))
     return printable(f"{record['stage']} {record['epoch']}: {', '.join(figures)}")
 
 
@@ -82,7 +83,8 @@ def closing(results: dict[str, Any]) -> str:
     ]
     others = (key for key in ("worst_group_accuracy", "match_overlap", "match_recall") if results.get(key) is not None)
     figures += [f"{key.replace('_', ' ')} {written(key, results[key])}" for key in others]
-    text = f"{aligned(rows, left=2)}\n\nepoch {results['best_epoch']}: {', '.join(figures)}"
+    kept = f"epoch {results['best_epoch']}: " if results["best_epoch"] else ""
+    text = f"{aligned(rows, left=2)}\n\n{kept}{', '.join(figures)}"
     official = (results["splits"]["test"] or {}).get("wilds", {})
     overall = [f"{k} {v:.4g}" for k, v in official.items() if ":" not in k and isinstance(v, float)]
     return f"{text}\nWILDS's test scores: {', '.join(overall)}" if overall else text

@@ -15,6 +15,7 @@ from fastdg._shared._text import printable
 from fastdg.cli import domainlab, summary
 from fastdg.cli.console import Parser, fail, note, say
 from fastdg.cli.flags import Flags
+from fastdg.experiment.applying import require_all_apply
 from fastdg.experiment.config import Config, layered, python_files, read_config, stored_config
 from fastdg.experiment.job import Job, prepare, runtime_for
 from fastdg.experiment.method_choice import DEFAULT_METHOD, find_method
@@ -46,11 +47,12 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     given, own = flags.read(words)
     experiment = flags.experiment(base, given)
 
+    require_all_apply(experiment)
     ranks = runtime_for(experiment.training).ranks
     if early.out is not None:
         ranks.on_first(lambda: RunFolder.check(early.out, "run", early.resume))
     with closing(prepare(experiment, callbacks=[lambda record: say(summary.epoch(record))])) as job:
-        job.run.open(early.out or ranks.on_first(lambda: _new_folder(job)), early.resume)
+        job.open(out := early.out or ranks.on_first(lambda: _new_folder(job)), early.resume)
         if ranks.rank == 0:
             note(
                 [
@@ -62,7 +64,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
             say(summary.opening(job))
         results = finish(job, "train")
     if results is not None and ranks.rank == 0:
-        say(f"\n{summary.closing(results)}\nwrote {printable(job.run.path)}")
+        say(f"\n{summary.closing(results)}\nwrote {printable(out)}")
         note(results["warnings"], "warning")
     return int(results is None)
 

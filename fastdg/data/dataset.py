@@ -126,14 +126,6 @@ class DomainDataset:
         classes = self.labels if self.goal.has_classes else self.strata
         return self.domains if classes is None else classes * len(self.domain_names) + self.domains
 
-    def inner_folds(self) -> Tensor:
-        """What a linear fit holds out in turn: domains, with each unit in one of its own; or else the units."""
-        if self.units is None or not self.units_bind_inner_folds:
-            return self.domains
-        _, firsts, units = np.unique(self.units.numpy(), return_index=True, return_inverse=True)
-        homes = self.domains[firsts[units]]
-        return homes if len(homes.unique()) > 1 else self.units
-
     def subset(self, keep: Tensor | slice) -> DomainDataset:
         """The samples that a mask, indices or a slice pick, sharing this data set's inputs."""
         part = copy.copy(self)

@@ -9,6 +9,7 @@ from typing import Any
 from fastdg._shared._errors import InputError, warn_of_losses
 from fastdg.encoding.encoder import Context
 from fastdg.encoding.kinds import encoded
+from fastdg.experiment.applying import require_all_apply
 from fastdg.experiment.config import as_yaml, read_config, stored_config
 from fastdg.experiment.job import prepare
 from fastdg.experiment.setup import Setup
@@ -16,7 +17,7 @@ from fastdg.outputs import replacing
 from fastdg.reading.roles import ROLES
 from fastdg.reading.sources import read
 from fastdg.reading.task import Request, Task, skipped_notes
-from fastdg.train.run import Callback
+from fastdg.train.trainer import Callback
 
 
 class Experiment(Setup):
@@ -53,9 +54,10 @@ class Experiment(Setup):
         """
         folder = Path(out).expanduser()
         experiment = self.over(stored_config(folder)) if resume else self
+        require_all_apply(experiment)
         with closing(prepare(experiment, callbacks=callbacks)) as job:
             warn_of_losses(job.notes)
-            job.run.open(folder, resume)
+            job.open(folder, resume)
             return job.finish()
 
 

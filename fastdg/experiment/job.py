@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,13 @@ from torch import nn
 
 from fastdg import migrations
 from fastdg._shared._errors import InputError, as_input_errors
+from fastdg.data.dataset import DomainDataset
 from fastdg.data.decoded import file_digest
 from fastdg.data.runtime import Runtime, has_bfloat16
-from fastdg.encoding.encoder import Context, state_of
+from fastdg.encoding.encoder import Context
 from fastdg.encoding.kinds import Encoded, encoded
 from fastdg.experiment import recipes, tensorboard
+from fastdg.experiment.applying import OF_A_LOOP, what_applies
 from fastdg.experiment.columns import leak_warnings, profile, with_importance
 from fastdg.experiment.config import as_yaml
 from fastdg.experiment.evidence import evidence_of, standard_error
@@ -26,96 +28,138 @@ from fastdg.experiment.members import member_of
 from fastdg.experiment.report.page import run_page
 from fastdg.experiment.section import Section, options_of
 from fastdg.experiment.setup import Setup
-from fastdg.learners import LEARNERS, Network
-from fastdg.learners.boosting import ForestParts
+from fastdg.learners import LEARNERS
+from fastdg.learners.calibration import errors_of, outputs_of
+from fastdg.learners.learner import Assignment, Learner
 from fastdg.methods import METHODS
 from fastdg.models.backbones import is_file
 from fastdg.models.small import BUILT_IN, FOR_VECTORS
 from fastdg.objectives import merit, metric_behind
 from fastdg.outputs import EVIDENCE, REPORT, RESULTS, read_json
+from fastdg.predicting.predictor import Predictor
 from fastdg.reading.sources import read, what_is_unlearnable
 from fastdg.reading.task import Request, Task, skipped_notes
-from fastdg.train.checkpoint import RunFolder, read_checkpoint
-from fastdg.train.run import Callback, Run
+from fastdg.train.checkpoint import RunFolder, SharedFolder, read_checkpoint
+from fastdg.train.evaluation import Observed
+from fastdg.train.results import observed_splits, results_of
+from fastdg.train.run import Run
 from fastdg.train.settings import Settings
-from fastdg.train.storage import python_files
+from fastdg.train.storage import model_bytes, python_files
 from fastdg.train.timing import advice
+from fastdg.train.trainer import Callback
 
 # The other settings of the data only say where it is and which samples to take, and its digests show what came of them.
 ENCODING_SETTINGS = ["image_size", "decimal", "day_first", "categorical_columns", "missing_values", "text_encoder"]
 ENCODING_SETTINGS += ["tables", "full_decode", "plain_preprocessing"]
-OF_LEARNERS = {"forest": tuple(options_of(ForestParts)), "blend": ("members", "weights")}
 
 
 @dataclass
 class Job:
-    """`run.open` claims a folder, `finish` trains and writes to it, and `close` gives it up."""
+    """`open` claims a folder, `finish` trains and writes to it, and `close` gives it up."""
 
     experiment: Setup  # resolved
     task: Encoded
-    run: Network
+    learner: Learner
     notes: list[str]
+    held_out: Observed | None = None  # a search's answers for its rows, from models that had not seen them
+    folder: SharedFolder | None = None
     board: tensorboard.TensorBoard | None = None
+    stored: dict[str, Any] | None = None  # the results, where a learner with no checkpoint had finished before
+    observed: dict[str, Observed] = field(default_factory=dict)  # by split
+
+    @property
+    def run(self) -> Run:
+        return self.learner.run
+
+    def open(self, path: Path, resume: bool) -> None:
+        run = self.run
+        self.folder = SharedFolder(path, "run", resume, run.ranks)
+        if self.learner.trainer is not None:
+            self.learner.trainer.keep_in(self.folder, resume)
+        elif resume:
+            self.stored = run.ranks.on_first(lambda: self.finished_in(path))
 
     def finish(self) -> dict[str, Any]:
         """Train what is left, write the run's files and return its results."""
-        run = self.run
+        run, learner, trainer, shared = self.run, self.learner, self.learner.trainer, self.folder
+        assert shared is not None
+        if self.stored:
+            run.ranks.finished()
+            return self.stored
         self.experiment = self.experiment.updated(training={"precision": run.config["precision"]})  # if it resumed
-        run.write(lambda folder: folder.write_config(as_yaml(self.experiment.to_dict())))
-        for name, contents in python_files(run.blueprint, self.task.encoder).items():
-            run.write(partial(RunFolder.write, name=name, contents=contents))
-        if self.experiment.training.tensorboard and run.directory is not None:
-            self.board = tensorboard.TensorBoard(run.directory.path)
-            run.callbacks.append(self.board)
-        results = run.train_and_score(lambda: run.blueprint, self.task.encoder, self.task.test)
-        results["learnt"] = run.learnt
+        shared.write(lambda folder: folder.write_config(as_yaml(what_applies(self.experiment))))
+        for name, contents in python_files(learner.blueprint, self.task.encoder).items():
+            shared.write(partial(RunFolder.write, name=name, contents=contents))
+        if self.experiment.training.tensorboard and shared.own is not None and trainer is not None:
+            self.board = tensorboard.TensorBoard(shared.path)
+            trainer.callbacks.append(self.board)
+        with shared.saving_model(
+            lambda: model_bytes(run.model, learner.blueprint, self.task.encoder), lambda: trainer and trainer.best
+        ):
+            learner.train()
+            self._keep_errors()
+        self.observed = observed_splits(run, self.observe, self.task.test)  # Nothing of the test data is scored before.
+        results = results_of(run, self.observed, trainer.results() if trainer else {"compiled": {}, "best_epoch": None})
+        results["learnt"] = learner.learnt
         results["columns"] = with_importance(profile(self.task), self.task, run)
         results["warnings"] = [
-            *_at_chance(run, results),
+            *_at_chance(self.observed.get("val"), results),
             *leak_warnings(results["columns"]),
             *_on_left_out(self.task),
             *advice(results["timing"]),
         ]
-        run.write(lambda folder: self._report(folder, results))
-        run.write(lambda folder: folder.write_results(results))
+        shared.write(lambda folder: self._report(folder, results))
+        shared.write(lambda folder: folder.write_results(results))
         run.ranks.finished()
         return results
 
+    def observe(self, data: DomainDataset) -> Observed:
+        run = self.run
+        with run.runtime.seeded(run.settings.seed, "evaluation"):
+            return Predictor(self.task.encoder, run.model, self.learner.blueprint).observe(data, run.selection.runtime)
+
+    def _keep_errors(self) -> None:
+        """For `--coverage`."""
+        seen, run = self.held_out, self.run
+        if seen is None and run.val and self.task.context.request.val_domains and not run.data.goal.has_positions:
+            seen = self.observe(run.val)
+        if seen is not None and (outputs := outputs_of(seen)).shape[1]:
+            run.model.register_buffer("held_out_errors", errors_of(outputs, seen.data.labels, seen.data.objective))
+
     def _report(self, folder: RunFolder, results: dict[str, Any]) -> None:
-        split, seen = list(self.run.observed.items())[-1]
+        split, seen = list(self.observed.items())[-1]
         scores = results["splits"][split]
-        if split == "train" and (held_out := self.run.held_out) is not None:
-            split, seen, scores = "held_out", held_out, held_out.scores()
+        if split == "train" and self.held_out is not None:
+            split, seen, scores = "held_out", self.held_out, self.held_out.scores()
         with folder.together():
             evidence = folder.write_json(EVIDENCE, evidence_of(seen, split, scores, self.task))
-            page = run_page(self.run, results, evidence, seen, state_of(self.task.encoder), self.task.columns)
-            folder.write(REPORT, page)
+            folder.write(REPORT, run_page(self.learner, self.observed, results, evidence, seen))
 
     def finished_in(self, folder: Path) -> dict[str, Any] | None:
         """The results of this same run, if it has nothing left to do there. Another run raises an OtherRunError."""
-        stored, run = read_json(folder / RESULTS), self.run
+        stored, run, trainer = read_json(folder / RESULTS), self.run, self.learner.trainer
         results = stored and migrations.results(stored)
         saved = None if results and results["digests"] else read_checkpoint(folder)
+        unused = {} if trainer else {name: run.chosen[name] for name in OF_A_LOOP if name in run.chosen}
         if saved:
-            run.require_continues(saved["identity"], "the checkpoint")
+            run.require_continues(saved["identity"] | unused, "the checkpoint")
         elif results:
-            run.require_continues(
-                results["config"] | (results["digests"] or migrations.identity(results["config"])), "its results"
-            )
-        if not results or results["config"]["epochs"] != run.settings.epochs:
+            digests = results["digests"] or migrations.identity(results["config"])
+            run.require_continues(results["config"] | digests | unused, "its results")
+        if not results or (trainer and results["config"]["epochs"] != run.settings.epochs):
             return None
-        if saved and self.task.test:  # No digest covers its test data, so its score must bear it out.
+        if saved and trainer and self.task.test:  # No digest covers its test data, so its score must bear it out.
             run.model.load_state_dict(saved["best_weights"])
-            run.method.after_training()
-            score = run.selection.observe(run.model, self.task.test).scores([usual := run.selection.usual])[usual]
+            trainer.method.after_training()
+            score = self.observe(self.task.test).scores([usual := run.selection.usual])[usual]
             if not math.isclose(score or 0, (results["splits"]["test"] or {}).get(usual) or 0, rel_tol=1e-4):
                 return None
         return results
 
     def close(self) -> None:
-        self.run.close()
-        if self.board is not None:
-            self.board.close()
+        self.learner.close()
+        for opened in filter(None, (self.folder, self.board)):
+            opened.close()
 
 
 def runtime_for(training: Section) -> Runtime:
@@ -153,35 +197,37 @@ def prepare(experiment: Setup, task: Task | None = None, callbacks: Iterable[Cal
     for key, file in files.items():
         sources |= {f"the source of the {key}": file_digest(file)} | of_imported(file)
 
-    def make_member(text: str, part: Encoded, learnt: dict[str, Any]) -> Network:
-        return prepare(member_of(experiment, text).updated(model=learnt), part).run
-
-    run = LEARNERS[model.learner](
-        task,
-        model,
-        experiment.method.build(),
-        Settings(**{one.name: experiment.training[one.name] for one in fields(Settings) if one.name != "optimizer"}),
-        runtime,
-        hduva=hduva,
-        sources=sources,
+    given = Assignment(
+        task=task,
+        model=model,
+        method=experiment.method.build(),
+        training=Settings(
+            **{one.name: experiment.training[one.name] for one in fields(Settings) if one.name != "optimizer"}
+        ),
         val_share=experiment.training.val_share,
-        callbacks=callbacks,
+        runtime=runtime,
+        hduva=hduva,
         described=_described(experiment, task) | (hduva or {}),
-        **({"make_member": make_member} if model.learner == "blend" else {}),
+        member=lambda text, part, learnt: prepare(member_of(experiment, text).updated(model=learnt), part).learner,
     )
+    learner = LEARNERS[model.learner](given)
+    run = learner.run
+    run.digests_of_inputs = lambda: task.digests | sources
+    if learner.trainer is not None:
+        learner.trainer.add_callbacks(callbacks)
     experiment = experiment.updated(training={"precision": run.config["precision"]})
     notes = task.notes + skipped_notes(task.skipped) + recipes.model_notes(model)
     if run.runtime.precision == torch.bfloat16 and not has_bfloat16(runtime.device):
         notes.append(f"{runtime.device} has no bfloat16 of its own, so this run is far slower than one in float32")
-    if task.unlabelled and not run.method.aligns:
+    if task.unlabelled and not given.method.aligns:
         users = ", ".join(name for name, kind in METHODS.items() if kind.aligns)
-        what = run.method.flag if run.takes_methods else f"a {run.title}"
+        what = given.method.flag if learner.takes_methods else f"a {learner.title}"
         notes.append(f"{what} cannot use --unlabelled, and trains without it; {users} and fastdg adapt can")
     if task.layout:
         notes.insert(0, f"the folders are read as {task.layout}")
-    if not was_chosen and experiment.method.name == "erm" and run.takes_methods:
+    if not was_chosen and experiment.method.name == "erm" and learner.takes_methods:
         notes.append("MatchDG needs two domains, and classes or a target to match within, so the method is erm")
-    return Job(experiment, task, run, notes)
+    return Job(experiment, task, learner, notes)
 
 
 def _with_precision_for(experiment: Setup, runtime: Runtime) -> Runtime:
@@ -205,7 +251,7 @@ def _described(experiment: Setup, task: Encoded) -> dict[str, Any]:
         "augment": data.augment and getattr(task.train.x, "augment", False),
         "model": model.kind,
         **{name: model[name] for name in ("learner", "backbone", "mean", "std", "freeze_backbone", "adapter")},
-        **{name: model[name] for name in (*OF_LEARNERS.get(model.learner, ()), "calibration", "threshold")},
+        **{name: model[name] for name in (*options_of(LEARNERS[model.learner].Settings), "calibration", "threshold")},
         "pretrained": bool(model.pretrained) and model.backbone not in BUILT_IN,
         "lora": model.lora,
         "with_unlabelled": bool(task.unlabelled) and experiment.method.kind.aligns,
@@ -213,11 +259,11 @@ def _described(experiment: Setup, task: Encoded) -> dict[str, Any]:
     }
 
 
-def _at_chance(run: Run, results: dict[str, Any]) -> list[str]:
+def _at_chance(seen: Observed | None, results: dict[str, Any]) -> list[str]:
     """By the metric that selects."""
-    if (seen := run.observed.get("val")) is None:
+    if seen is None:
         return []
-    metric = metric_behind(run.selection.select)
+    metric = metric_behind(results["config"]["select"])
     score, guess = results["splits"]["val"][metric], results["constant_guess"]["val"].get(metric)
     if score is None or guess is None or metric == "calibration_error":
         return []

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 
 from fastdg._shared._digest import cached
 from fastdg._shared._errors import InputError
@@ -23,15 +22,16 @@ from fastdg.experiment.schema import HDUVAParts, Training
 from fastdg.experiment.section import Section, options_of
 from fastdg.experiment.setup import Setup
 from fastdg.learners import LEARNERS
-from fastdg.learners.boosting import ForestParts
 from fastdg.methods import MatchDG, MixupMethod
 from fastdg.methods.matchdg.rows import WIDEST_ROW
 from fastdg.models.backbones import has_weights
 from fastdg.models.huggingface import is_hugging_face
 from fastdg.models.linear import gain_of_curves
 from fastdg.models.small import BUILT_IN, DIRECTLY_FITTED, WIDE
-from fastdg.objectives import OBJECTIVES, has_rare_classes
+from fastdg.objectives import has_rare_classes
 from fastdg.reading.task import Task
+from fastdg.train.head import FOLDS
+from fastdg.train.held_out import held_out_masks
 from fastdg.train.settings import USUAL_BATCH
 
 FINE_TUNING_RATE, LORA_RATE, NEW_HEAD_RATE = 1e-4, 3e-4, 3e-3
@@ -55,6 +55,9 @@ def before_encoding(experiment: S, task: Task) -> S:
     if not experiment.data.image_size and (usual := encoder.usual_data(experiment.model.backbone)):
         experiment = experiment.updated(data=usual)
     own = LEARNERS[experiment.model.learner].model_for(experiment.model)
+    if experiment.model.learner == "linear" and len(task.train.classes) > MOST_FOR_A_DIRECT_FIT:
+        own |= {"learner": "network"}  # Steps must then fit it.
+        experiment = experiment if experiment.method.name else experiment.updated(method="erm")
     return experiment.updated(model=own) if own else experiment
 
 
@@ -161,7 +164,7 @@ def _training(training: Section, model: dict[str, Any], task: Encoded) -> dict[s
     fits_head = (
         pretrained
         and model["kind"] == "erm"
-        and task.train.objective != "tokens"
+        and not task.train.goal.has_positions
         and len(task.train.classes) <= MOST_FOR_A_DIRECT_FIT
         and "head_lr" not in training
         and training.get("fit_head", True)
@@ -176,7 +179,7 @@ def _training(training: Section, model: dict[str, Any], task: Encoded) -> dict[s
         usual = _for_vectors(_trained_network(model), task) | usual
     if "lr" in training and "fit_head" in usual:  # The user's rate is for the head too, as it is in `fit`.
         usual.pop("head_lr", None)
-    if model["learner"] in ("forest", "blend"):
+    if LEARNERS[model["learner"]].module:
         usual = {"epochs": 1}
     values = training.complete() | {"freeze_batch_norm": bool(pretrained)} | usual | dict(training)
     if values["steps"] and "epochs" not in training:
@@ -198,9 +201,9 @@ def _fine_tuning_rate(model: dict[str, Any], task: Encoded) -> float:
 def usual_metric(task: Encoded) -> str:
     """One that always guessing the commonest class cannot win."""
     train = task.train
-    if train.objective == "classification" and has_rare_classes(train.labels) and task.context.request.tailor_defaults:
+    if train.goal.has_classes and has_rare_classes(train.labels) and task.context.request.tailor_defaults:
         return "balanced_accuracy"
-    return OBJECTIVES[train.objective].metrics[0]
+    return train.goal.metrics[0]
 
 
 def _trained_network(model: dict[str, Any]) -> str:
@@ -244,14 +247,14 @@ def _curves_help(task: Encoded) -> bool:
 def _gain(data: DomainDataset, by_pieces: bool) -> float:
     sample = data.subset(torch.randperm(len(data), generator=generator_for("curved"))[:MAX_SAMPLES])
     x = torch.cat(list(Loader().in_order(sample, MAX_SAMPLES))).flatten(1).float()
-    if data.objective == "classification":
-        targets = F.one_hot(sample.labels).float()
-    else:
-        targets = sample.labels.reshape(len(x), -1).double()
+    targets = data.goal.ideal_answers(sample.labels, len(data.classes))
+    if not data.goal.has_classes:
         targets = (targets - targets.nanmean(0)).nan_to_num()
         targets = targets / targets.std(0, correction=0).clamp(min=1e-12)
-    columns = x, targets, sample.inner_folds()
-    return cached(lambda: gain_of_curves(*columns, by_pieces), "curved", by_pieces, *columns)
+    folds = held_out_masks(sample, FOLDS)
+    return cached(
+        lambda: gain_of_curves(x, targets, folds, by_pieces), "curved", by_pieces, x, targets, *sum(folds, ())
+    )
 
 
 def hduva_settings(model: Section) -> dict[str, Any] | None:
@@ -264,9 +267,6 @@ def model_notes(model: Section) -> list[str]:
     if model.kind != "hduva":
         changed = [name for name, option in options_of(HDUVAParts).items() if model[name] != option.default]
         notes += [f"--{name.replace('_', '-')} has no effect without --model hduva" for name in changed]
-    if model.learner != "forest":
-        changed = [name for name, option in options_of(ForestParts).items() if model[name] != option.default]
-        notes += [f"--{name.replace('_', '-')} has no effect without --learner forest" for name in changed]
     if not model.freeze_backbone and model.adapter != "adapter":
         notes.append("--adapter has no effect without --freeze-backbone")
     if not model.pretrained and not model.freeze_backbone and has_weights(model.backbone) is None:

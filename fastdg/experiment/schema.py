@@ -7,11 +7,13 @@ from typing import Literal
 from fastdg._shared._errors import InputError
 from fastdg._shared._settings import check_settings, setting
 from fastdg.encoding.image import ImageEncoder
-from fastdg.learners.boosting import ForestParts
+from fastdg.learners import LEARNERS, Learner
 from fastdg.models import HDUVA
 from fastdg.models.small import BUILT_IN as BUILT_IN_BACKBONES
 from fastdg.reading.task import Request
 from fastdg.train.settings import VAL_SHARE, Settings
+
+_OF_LEARNERS = [kind.Settings for kind in reversed(LEARNERS.values()) if kind.Settings is not Learner.Settings]
 
 _HDUVA = {name: parameter.default for name, parameter in inspect.signature(HDUVA.__init__).parameters.items()}
 
@@ -33,7 +35,7 @@ class HDUVAParts:
 
 @dataclass(frozen=True, kw_only=True)
 class _Classifier:
-    learner: Literal["network", "linear", "forest", "blend"] = setting(
+    learner: Literal[tuple(LEARNERS)] = setting(  # type: ignore[valid-type]
         "network", "a network that the method trains, a direct linear fit, boosted trees, or a blend of the three"
     )
     backbone: str | None = setting(
@@ -63,12 +65,10 @@ class _Classifier:
         above=0,
         at_most=0.9999,
     )
-    members: list[str] | None = setting(None, "blend: each one's settings, as JSON (default: one of each learner)")
-    weights: list[float] | None = setting(None, "blend: each member's (default: fitted on held-out domains)")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Model(ForestParts, HDUVAParts, _Classifier):
+class Model(*_OF_LEARNERS, HDUVAParts, _Classifier):  # type: ignore[misc]
     def __post_init__(self) -> None:
         check_settings(self)
         if self.lora and (self.freeze_backbone or self.learner != "network"):

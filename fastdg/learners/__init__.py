@@ -2,7 +2,8 @@
 
 from fastdg.learners.blend import Blend
 from fastdg.learners.forest import Forest
+from fastdg.learners.learner import Learner
 from fastdg.learners.linear import Linear
 from fastdg.learners.network import Network
 
-LEARNERS: dict[str, type[Network]] = {"network": Network, "linear": Linear, "forest": Forest, "blend": Blend}
+LEARNERS: dict[str, type[Learner]] = {kind.name: kind for kind in (Network, Linear, Forest, Blend)}

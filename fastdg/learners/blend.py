@@ -1,75 +1,79 @@
 """Several learners on the same encoded rows, joined by weights that are fitted on held-out domains."""
 
-from collections.abc import Callable
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from fastdg._shared._errors import InputError
-from fastdg.encoding.kinds import Encoded
-from fastdg.learners.folds import HELD_OUT, IN_DOMAIN, folds_of
-from fastdg.learners.linear import Linear
-from fastdg.learners.network import Network
-from fastdg.learners.pooling import Pool, centre_of, outputs_of
-from fastdg.models.blueprint import BLEND
+from fastdg._shared._settings import setting
+from fastdg.data.dataset import DomainDataset
+from fastdg.learners.answers import gathered, held_out_answers
+from fastdg.learners.calibration import centre_of
+from fastdg.learners.folds import folds_of, usual_rule
+from fastdg.learners.learner import Assignment, Learner, scaling_of
+from fastdg.models.blueprint import Blueprint
+from fastdg.models.trees import Members
 
-# From a member's settings, the rows to train it on, and any settings that its rehearsal has learnt.
-Make = Callable[[str, Encoded, dict[str, Any]], Network]
 
+class Blend(Learner):
+    name, title = "blend", "blend"
 
-class Blend(Linear):
-    title = "blend"
+    @dataclass(frozen=True, kw_only=True)
+    class Settings:
+        members: list[str] | None = setting(None, "blend: each one's settings, as JSON (default: one of each learner)")
+        weights: list[float] | None = setting(None, "blend: each member's (default: fitted on held-out domains)")
 
-    def __init__(self, task: Encoded, model: Any, *rest: Any, make_member: Make, **named: Any) -> None:
+    def __init__(self, given: Assignment) -> None:
+        model = given.model
         if model.weights and len(model.weights) != len(model.members):
             raise InputError(f"a blend of {len(model.members)} members needs as many weights, got {len(model.weights)}")
-        self.parts, self.make = model, make_member
-        self.members = [make_member(member, task, {}) for member in model.members]
-        super().__init__(task, model, *rest, **named)
+        self.members = [given.member(text, given.task, {}) for text in model.members]
+        super().__init__(given)
 
-    def _blueprint_parts(self, task: Encoded, model: Any) -> dict[str, Any]:
-        members = [asdict(member.blueprint) for member in self.members]
-        return {"backbone": BLEND, "normalisation": {"mean": [0.0], "std": [1.0]}, "members": members}
+    @staticmethod
+    def module(blueprint: Blueprint) -> Members:
+        return Members(Blueprint(**member).build(pretrained=False) for member in blueprint.members or ())
 
-    def _fit(self) -> None:
-        weights, learnt = (self.parts.weights, [{}] * len(self.members)) if self.parts.weights else self._rehearse()
+    def describe(self) -> Blueprint:
+        return replace(super().describe(), members=[asdict(member.blueprint) for member in self.members])
+
+    def fit(self, rows: DomainDataset) -> nn.Module:
+        texts, weights, model = self.settings.members, self.settings.weights, self.run.model
+        weights, learnt = (weights, [{}] * len(texts)) if weights else self._weigh()
         kept = [place for place, weight in enumerate(weights) if weight]
         for place in kept:
             if learnt[place]:
-                self.members[place] = self.make(self.parts.members[place], self.task, learnt[place])
+                self.members[place] = self.given.member(texts[place], self.task, learnt[place])
             with closing(member := self.members[place]):
                 member.watch = self.watch
                 member.train()
-        self.members, shares = [self.members[place] for place in kept], torch.tensor(weights).double()[kept]
-        self.learnt = {"weights": list(weights)}
-        self.blueprint = replace(self.blueprint, **self._blueprint_parts(self.task, self.parts))
-        modules = self.model.get_submodule("featurizer.backbone")
-        self.model.featurizer.add_module("backbone", type(modules)(member.model for member in self.members))
-        self.model.head = self._head(shares)
+        self.members, self.learnt = [self.members[place] for place in kept], {"weights": list(weights)}
+        self.blueprint = self.describe()
+        model.featurizer.add_module("backbone", Members(member.run.model for member in self.members))
+        model.head = self._head(torch.tensor(weights).double()[kept])
+        return model
 
-    def _rehearse(self) -> tuple[list[float], list[dict[str, Any]]]:
-        rule = HELD_OUT if len(self.data.domains.unique()) > 1 else IN_DOMAIN
-        folds, outputs, learnt = folds_of(self.task, rule, always_held=True), [], []
-        for spec, member in zip(self.parts.members, self.members, strict=True):
-            runs = ((self.make(spec, part, {}), scored) for part, scored in folds)
-            seen = [(run.observe(scored), run.learnt) for run, scored in member.rehearsed(runs)]
-            outputs.append(torch.cat([outputs_of(one) for one, _ in seen]))
-            learnt.append(seen[0][1])
-        data = self.task.train.at_positions(torch.cat([one.data.positions for one, _ in seen]))
-        return Pool(torch.stack(outputs), data, centre_of(self.task.train)).weights().tolist(), learnt
+    def _weigh(self) -> tuple[list[float], list[dict[str, Any]]]:
+        """Also gives the settings that each member's folds have learnt."""
+        folds, outputs, learnt = folds_of(self.task, usual_rule(self.task), always_held=True), [], []
+        for text, member in zip(self.settings.members, self.members, strict=True):
+            answers = held_out_answers(type(member), lambda part, text=text: self.given.member(text, part, {}), folds)  # type: ignore[misc]
+            held, own = gathered(self.task, [one for _, one in answers])
+            outputs, learnt = [*outputs, held.outputs], [*learnt, own]
+        return held._replace(outputs=torch.cat(outputs)).weights().tolist(), learnt
 
     def _head(self, weights: torch.Tensor) -> nn.Linear:
         """Each model has standardised a regression's targets in its own way."""
-        centre, (mean, deviation) = centre_of(self.task.train), self.scaling_of(self.model)
+        centre, (mean, deviation) = centre_of(self.task.train), scaling_of(self.run.model)
         blocks, bias = [], centre - mean
         for weight, member in zip(weights, self.members, strict=True):
-            its_mean, its_deviation = self.scaling_of(member.model)
+            its_mean, its_deviation = scaling_of(member.run.model)
             blocks.append(torch.diag(weight * its_deviation / deviation))
             bias = bias + weight * (its_mean - centre)
-        head = nn.utils.skip_init(nn.Linear, len(blocks) * len(centre), len(centre), device=self.runtime.device)
+        head = nn.utils.skip_init(nn.Linear, len(blocks) * len(centre), len(centre), device=self.run.runtime.device)
         head.load_state_dict({"weight": torch.cat(blocks, 1), "bias": bias / deviation})
         assert isinstance(head, nn.Linear)
         return head

@@ -38,9 +38,9 @@ class Boosters:
     def __init__(self, train: Rows, held_out: Rows | None, objective: str, outputs: int, parts: Any, seed: int) -> None:
         import lightgbm
 
-        is_wide = train.x.shape[1] > WIDE
+        goal, is_wide = OBJECTIVES[objective], train.x.shape[1] > WIDE
         settings = {
-            "objective": "l2" if objective == "regression" else "binary",
+            "objective": "l2" if goal.has_units else "binary",
             "learning_rate": parts.tree_rate,
             "num_leaves": parts.leaves,
             "max_depth": DEPTH,
@@ -59,17 +59,17 @@ class Boosters:
             "metric": "None",
             "verbosity": -1,
         }
-        if objective == "classification" and outputs > 2:
+        if goal.has_classes and outputs > 2:
             settings |= {"objective": "multiclass", "num_class": outputs}
 
         def data(rows: Rows, output: int, reference: Any = None) -> Any:
             targets = rows.targets.reshape(len(rows.x), -1)[:, output]
-            known = ~np.isnan(targets) if objective == "multilabel" else None
+            known = ~np.isnan(targets) if goal.has_flags else None
             weights = None if known is None else known + 1e-12
             return lightgbm.Dataset(rows.x, np.nan_to_num(targets), reference, weights, params=settings)
 
-        self.each, self.held_out, self.objective = [], held_out, OBJECTIVES[objective]
-        for output in range(1 if objective == "classification" else outputs):
+        self.each, self.held_out, self.objective = [], held_out, goal
+        for output in range(1 if goal.has_classes else outputs):
             self.each.append(booster := lightgbm.Booster(settings, own := data(train, output)))
             if held_out is not None:
                 booster.add_valid(data(held_out, output, own), "held out")
@@ -90,12 +90,7 @@ class Boosters:
         for booster in self.each:
             booster.eval_valid(keep)  # Only so does it give the answers that it keeps up to date.
         outputs, targets = torch.column_stack(answers), torch.from_numpy(self.held_out.targets)
-        if self.objective.name == "classification":
-            outputs = (
-                (torch.cat([1 - outputs, outputs], 1) if outputs.shape[1] == 1 else outputs).clamp(min=1e-12).log()
-            )
-        elif self.objective.name == "multilabel":
-            outputs = outputs.logit(1e-12)
+        outputs = self.objective.outputs_for(outputs, 1e-12)
         return torch.stack([self.objective.losses(centre.lerp(outputs, scale), targets).mean() for scale in SCALES])
 
     def tensors(self, rounds: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,16 +9,19 @@ from torch import Tensor
 
 from fastdg._shared._random import generator_for
 from fastdg.data.dataset import DomainDataset, unlabelled
-from fastdg.data.sampling import hold_out
 from fastdg.encoding.kinds import Encoded
+from fastdg.train.held_out import MOST_FOLDS, fold_masks
 
 HELD_OUT, FORWARD, IN_DOMAIN, ORACLE = "held-out-domain", "forward", "in-domain", "oracle"
-MOST_FOLDS = 5
+
+Folds = list[tuple[Encoded, DomainDataset | None]]
 
 
-def folds_of(
-    task: Encoded, rule: str, most_rows: int | None = None, always_held: bool = False
-) -> list[tuple[Encoded, DomainDataset | None]]:
+def usual_rule(task: Encoded) -> str:
+    return HELD_OUT if len(task.train.domains.unique()) > 1 else IN_DOMAIN
+
+
+def folds_of(task: Encoded, rule: str, most_rows: int | None = None, always_held: bool = False) -> Folds:
     """A task with no test set, and the data that scores it. None stands for the run's own validation data.
 
     The domains that score a fold have no say in its encoder, its training or its epoch. It trains on `most_rows`.
@@ -33,8 +36,8 @@ def folds_of(
         if data.units is not None:
             pairs = [(before, now & ~torch.isin(data.units, data.units[before])) for before, now in pairs]
     else:
-        pairs = _pairs(data, 1 if rule == IN_DOMAIN else MOST_FOLDS)
-    folds: list[tuple[Encoded, DomainDataset | None]] = []
+        pairs = fold_masks(data, 1 if rule == IN_DOMAIN else MOST_FOLDS)
+    folds: Folds = []
     for train, held in ((data.subset(train), data.subset(held)) for train, held in pairs if train.any() and held.any()):
         val = task.val and task.val.subset(~task.val.in_domains({*data.present_domains()} - {*train.present_domains()}))
         part = task.divided_anew(train=_thinned(train, most_rows), val=val or None, test=held)
@@ -44,22 +47,6 @@ def folds_of(
         )
         folds.append((replace(part, test=blind.test, unlabelled=new), part.test))
     return folds
-
-
-def held_out_masks(data: DomainDataset, folds: int) -> list[tuple[Tensor, Tensor]]:
-    """Of what trains and what is held out, in a learner's own folds."""
-    pairs = ((train, held) for train, held in _pairs(data, folds) if held.any() and train.any())
-    return [(train if data.units_bind_inner_folds else ~held, held) for train, held in pairs]
-
-
-def _pairs(data: DomainDataset, folds: int) -> list[tuple[Tensor, Tensor]]:
-    """Masks of what trains and of what is held out: whole domains, unless they make only one group."""
-    if len(groups := domain_groups(data, folds)) == 1:
-        held = torch.isin(data.positions, hold_out(data, 0.25, generator_for("folds"))[1].positions)
-        return [(~held, held)]
-    by_domain = torch.stack([data.in_domains(names) for names in groups]).byte().argmax(0)
-    by_unit = _home_folds(data, by_domain)
-    return [((by_domain != n) & (by_unit != n), (by_domain == n) & (by_unit == n)) for n in range(len(groups))]
 
 
 def _thinned(data: DomainDataset, most_rows: int | None) -> DomainDataset:
@@ -82,26 +69,3 @@ def _periods(data: DomainDataset) -> Tensor:
     for period, domains in enumerate(later.tensor_split(min(MOST_FOLDS, len(later))), 1):
         periods[domains] = period
     return periods[data.domains]
-
-
-def _home_folds(data: DomainDataset, by_domain: Tensor) -> Tensor:
-    """A unit that lies in several folds' domains is scored in one of them, which then trains on none of its samples."""
-    if data.units is None:
-        return by_domain
-    order = torch.randperm(len(data), generator=generator_for("homes"))
-    last = order.new_zeros(int(data.units.max()) + 1).scatter_reduce(
-        0, data.units[order], torch.arange(len(data)), "amax"
-    )
-    return by_domain[order[last[data.units]]]
-
-
-def domain_groups(data: DomainDataset, folds: int = MOST_FOLDS) -> list[Any]:
-    """Domains' names, in groups of about equal size."""
-    present, sizes = data.domains.unique(return_counts=True)
-    groups: list[set[Any]] = [set() for _ in range(min(folds, len(present)))]
-    totals = [0] * len(groups)
-    for place in sizes.argsort(descending=True, stable=True).tolist():
-        smallest = totals.index(min(totals))
-        groups[smallest].add(data.domain_names[present[place]])
-        totals[smallest] += int(sizes[place])
-    return groups

@@ -1,7 +1,7 @@
 """A classifier described by plain values, so that a saved one can be built again."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,10 +17,10 @@ from fastdg.models.hduva import HDUVA
 from fastdg.models.huggingface import Files, describe, is_hugging_face
 from fastdg.models.layers import mode
 from fastdg.models.table import Knots, TableNetwork
-from fastdg.models.trees import Members, Trees
 from fastdg.objectives import OBJECTIVES, Objective
 
-FOREST, BLEND = "(forest)", "(blend)"  # the backbones of those learners, which no user can name
+# By a learner's name, what builds the module that it fits. Importing `fastdg.learners` fills it.
+LEARNERS_MODULES: dict[str, Callable[["Blueprint"], nn.Module]] = {}
 
 
 class Normalize(nn.Module):
@@ -60,6 +60,7 @@ class Blueprint:
     objective: str = "classification"
     hugging_face: dict[str, Files] | None = field(default=None, repr=False)  # for each such backbone, by its name
     knots: Knots | None = field(default=None, repr=False)  # of the table network
+    learner: str | None = None  # whose own module takes the inputs, if it is no network
     members: list[dict[str, Any]] | None = field(default=None, repr=False)  # of a blend, each one's blueprint
     correction: dict[str, Any] | None = field(default=None, repr=False)  # of an adapted model, its own normalisation
 
@@ -116,12 +117,10 @@ class Blueprint:
 
     def _featurizer(self, name: str, example: Tensor, pretrained: bool) -> tuple[nn.Sequential, int]:
         files = (self.hugging_face or {}).get(name)
-        if name == "table":
-            backbone: nn.Module = TableNetwork(self.input_shape, self.knots)
-        elif name == FOREST:
-            backbone = Trees(len(self.classes))
-        elif name == BLEND:
-            backbone = Members(Blueprint(**member).build(pretrained=False) for member in self.members or ())
+        if self.learner:
+            backbone = LEARNERS_MODULES[self.learner](self)
+        elif name == "table":
+            backbone = TableNetwork(self.input_shape, self.knots)
         else:
             backbone = build_backbone(name, self.input_shape, len(self.classes), pretrained, files)
         if not self.input_shape:  # There is no example to find its width with.

@@ -1,13 +1,6 @@
-"""Fitting a linear head directly, as a model in itself or as the start of training.
-
-Shrunk discriminants and regularised fits of the objective's own loss compete, each scored on training domains that it
-was not fitted on.
-"""
+"""Linear models in closed form or by L-BFGS: shrunk discriminants, and regularised fits of an objective's own loss."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from itertools import islice
-from statistics import fmean
 
 import torch
 import torch.nn.functional as F
@@ -16,70 +9,21 @@ from torch import Tensor
 from fastdg._shared._optimizers import LBFGS
 from fastdg._shared._random import generator_for
 from fastdg.models.table import Pieces, knots_of
-from fastdg.objectives import CLASSIFICATION, Objective
+from fastdg.objectives import Objective
 
 SHRINKAGES = (0.2, 0.05, 0.6)  # of a covariance towards a multiple of the identity; the first is the usual one
 PENALTIES = (0.1, 0.02, 0.004)  # on the squared weights, for features of unit size; each fit starts from the last
-FOLDS, ITERATIONS = 3, 12
+ITERATIONS = 12
 WIDEST_EXACT, DIRECTIONS = 2048, 512  # Of a wider covariance, only this many principal axes are found.
-MARGIN, LOSS_MARGIN = 0.03, 0.01  # of accuracy; of any other loss, as a share
-SCALES = [2 ** (power / 2) for power in range(-10, 3)]
 RANDOM_FEATURES, RIDGES = 256, (1.0, 0.1, 0.01, 0.001)
 
 Head = tuple[Tensor, Tensor]  # weight [outputs, width] and bias [outputs]
 
 
-def fit_head(features: Tensor, targets: Tensor, domains: Tensor, outputs: int, objective: Objective) -> Head:
-    centre = features.mean(0)
-    scale = (features - centre).square().mean().sqrt().clamp(min=1e-12)
-    x = (features - centre) / scale
-
-    def candidates(samples: Tensor | slice) -> Iterator[Head]:
-        if objective is CLASSIFICATION:
-            yield from _discriminants(x[samples], targets[samples], outputs)
-        yield from regularised(x[samples], targets[samples], outputs, objective.total)
-
-    folds = _folds(domains)
-    guesses = [[F.linear(x[held], *head) for head in candidates(~held)] for held in folds]
-    truths = [targets[held] for held in folds]
-    chosen = _blend(list(zip(*guesses, strict=True)), truths, objective) if folds else {0: 1.0}
-    heads = list(islice(candidates(slice(None)), max(chosen) + 1))
-    weight, bias = (sum(share * heads[i][part] for i, share in chosen.items()) for part in range(2))
-    assert isinstance(weight, Tensor) and isinstance(bias, Tensor)
-    return weight / scale, bias - weight @ centre / scale
-
-
-def _blend(guesses: Sequence[Sequence[Tensor]], truths: list[Tensor], objective: Objective) -> dict[int, float]:
-    """Each chosen candidate's factor, from `guesses[candidate][fold]`.
-
-    A few domains make a noisy judge, so all that come close to the best are averaged. A classifier's are first scaled
-    to be as sure as they were right, since a discriminant is far too sure.
-    """
-    merits = [fmean(map(partial(_merit, objective=objective), own, truths)) for own in guesses]
-    least = max(merits) - (MARGIN if objective is CLASSIFICATION else LOSS_MARGIN)
-    close = [i for i, merit in enumerate(merits) if merit >= least]
-    if objective is not CLASSIFICATION:
-        return dict.fromkeys(close, 1 / len(close))
-    return {i: _best_scale(torch.cat(list(guesses[i])), torch.cat(truths)) / len(close) for i in close}
-
-
-def _best_scale(logits: Tensor, labels: Tensor) -> float:
-    return min(SCALES, key=lambda scale: float(F.cross_entropy(scale * logits, labels)))
-
-
-def _folds(domains: Tensor) -> list[Tensor]:
-    """Masks of the samples that are held out in turn: whole domains, unless there is only one."""
-    present, places = domains.unique(return_inverse=True)
-    if len(present) == 1:
-        places = torch.randperm(len(domains), generator=generator_for("folds"))
-    folds = [places % FOLDS == fold for fold in range(FOLDS)]
-    return [held for held in folds if held.any() and not held.all()]
-
-
-def _merit(outputs: Tensor, targets: Tensor, objective: Objective) -> float:
-    if objective is CLASSIFICATION:  # A discriminant is overconfident, so its loss would not do it justice.
-        return float((outputs.argmax(1) == targets).float().mean())
-    return -float(objective.losses(outputs, targets).mean().clamp(min=1e-12).log())
+def candidates(x: Tensor, targets: Tensor, outputs: int, objective: Objective) -> list[Head]:
+    """For centred features of unit size."""
+    discriminants = _discriminants(x, targets, outputs) if objective.has_classes else ()
+    return [*discriminants, *regularised(x, targets, outputs, objective.total)]
 
 
 def _discriminants(x: Tensor, labels: Tensor, classes: int) -> Iterator[Head]:
@@ -130,7 +74,7 @@ def regularised(
         yield weight.detach().clone(), bias.detach().clone()
 
 
-def gain_of_curves(x: Tensor, targets: Tensor, domains: Tensor, by_pieces: bool) -> float:
+def gain_of_curves(x: Tensor, targets: Tensor, folds: Sequence[tuple[Tensor, Tensor]], by_pieces: bool) -> float:
     """The share of a linear fit's error in new domains that curved features save. `targets` is `[n, outputs]`.
 
     They are random ReLUs of `x`, or else each number's pieces.
@@ -144,8 +88,8 @@ def gain_of_curves(x: Tensor, targets: Tensor, domains: Tensor, by_pieces: bool)
 
     def error(inputs: Tensor) -> float:
         totals = torch.zeros(len(RIDGES), dtype=x.dtype)
-        for held in _folds(domains):
-            known, answers = inputs[~held], targets[~held].double()
+        for train, held in folds:
+            known, answers = inputs[train], targets[train].double()
             centred = known - known.mean(0)
             new, wanted = inputs[held] - known.mean(0), (answers - answers.mean(0)) / len(known)
             if centred.shape[1] > len(known):  # The same ridge regression, by the smaller matrix.

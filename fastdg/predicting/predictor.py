@@ -24,10 +24,11 @@ from fastdg.encoding.frozen import FrozenEncoder
 from fastdg.models.blueprint import Blueprint
 from fastdg.models.classifier import Classifier
 from fastdg.outputs import BEST, MODEL, RESULTS, read_json
-from fastdg.predicting.coverage import covering, limits_for
+from fastdg.predicting.coverage import WithDistance, coverage_of, covering, known_to, widened
 from fastdg.predicting.export import Checked, export
 from fastdg.reading.table_files import as_pandas, is_frame
 from fastdg.reading.task import Request, skipped_notes
+from fastdg.train.evaluation import Observed, observe
 from fastdg.train.inference import infer
 from fastdg.train.storage import read_model
 
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Place = str | os.PathLike[str]
+MANY_UNLIKE = 0.03  # of the rows; 1% is usual
 
 
 @dataclass(eq=False)
@@ -68,6 +70,7 @@ class Predictor:
         keep_columns: Sequence[str] = (),
         device: str | torch.device | None = None,
         workers: int | None = None,
+        warn_unfamiliar: bool = False,
         **reading: Any,
     ) -> "pd.DataFrame":
         """A row for each input, with the columns of `fastdg predict`. A DataFrame's index is kept.
@@ -81,14 +84,17 @@ class Predictor:
             keep_columns: columns of a table to copy. If an answer has the same name, the copy is `input_<name>`.
             device: by default a GPU if there is one.
             workers: processes that decode images.
+            warn_unfamiliar: warn, as `coverage` does, of how many rows are unlike any that the model knows.
             reading: the command's other flags, such as `text_column`, `decimal` or `skip_bad_images`.
                 With `cache=False`, a frozen backbone's features are neither looked up nor kept.
         """
         import pandas as pd
 
-        inputs = as_pandas(inputs)
+        inputs, goal, classes = as_pandas(inputs), self.blueprint.goal, self.blueprint.classes
         with held(self.module):
-            limits = None if coverage is None else limits_for(self.module, coverage)
+            stored = None if coverage is None else coverage_of(self.module)
+            limits = stored.limits(coverage, list(map(str, classes))) if stored and coverage is not None else None
+            known = known_to(self.module) if stored or warn_unfamiliar else None
             runtime = Runtime.alone(self.module, device, "float32", workers)
         with _later(Request(**reading, augment=False), runtime) as context, closing(runtime.loader):
             later = self.encoder.read(inputs, context)
@@ -98,24 +104,32 @@ class Predictor:
             samples = self.encoder.prepare(unlabelled(later.x), context) if len(later.names) else None
             if not samples:
                 raise InputError("found nothing to predict for in the inputs")
-            with closing(self._outputs(samples, context)) as computed:
+            with closing(self._outputs(samples, context, with_distances=bool(known))) as computed:
                 batches: Iterator[Tensor] = computed
-                if limits is not None:
-                    batches = iter([outputs := torch.cat([*batches]).cpu().double().reshape(len(samples), -1)])
+                if stored or known:
+                    outputs = torch.cat([batch.cpu() for batch in computed]).reshape(len(samples), -1)
+                    outputs, distances = outputs[:, : len(classes)], outputs[:, -1].double()
+                    batches = iter(outputs.split(1 << 14))
                 values = np.concatenate([self._answers(some, probabilities) for some in batches])
-        rows, objective, classes = samples.positions.numpy(), self.blueprint.objective, self.blueprint.classes
+            if known and (unlike := int(known.are_unlike(distances).sum())) > MANY_UNLIKE * len(samples):
+                context.notes.append(
+                    f"{unlike:,} of {len(samples):,} row(s) are unlike any that the model knows, so trust their "
+                    "answers less; --coverage widens for them, and fastdg adapt may help"
+                )
+        rows = samples.positions.numpy()
         if (failed := np.isnan(values).any(1)).any():
             raise InputError(f"the model gives NaN for {later.names[rows[failed.argmax()]]}")
 
         columns: list[Any] = [_names_at(later.names, rows), *values.T]
-        if objective == "classification":
+        if goal.has_classes:
             headers = ["name", "class", "probability", *(f"probability_{name}" for name in classes if probabilities)]
             columns[1] = pd.Index(classes).take(columns[1].astype(int))
         else:
             headers = ["name", *(name if isinstance(name, str) else f"output {name}" for name in classes)]
-        if limits is not None:
-            chosen = torch.from_numpy(values[:, 0]).long() if objective == "classification" else None
-            more = covering(outputs, chosen, limits, objective, list(map(str, classes)))
+        if stored and limits is not None:
+            limits = widened(limits, stored.reach, known, distances) if known else limits[0]
+            chosen = torch.from_numpy(values[:, 0])
+            more = covering(outputs.double(), chosen, limits, stored, goal, list(map(str, classes)))
             headers, columns = [*headers, *more], [*columns, *more.values()]
         for column in kept:
             own = inputs[column.header].to_numpy() if is_frame(inputs) and column.header in inputs else column.cells
@@ -126,18 +140,21 @@ class Predictor:
         answers.columns = pd.Index(headers)
         return answers
 
-    def _outputs(self, samples: DomainDataset, context: Context) -> Generator[Tensor, None, None]:
+    def _outputs(
+        self, samples: DomainDataset, context: Context, with_distances: bool = False
+    ) -> Generator[Tensor, None, None]:
         embedded = self.encoder.embed(samples, context)
         with held(self.module, context.runtime.device):
             # Left in training mode, it would be put back into it while another thread was still using it.
-            yield from infer(self.module.eval(), embedded, context.runtime)
+            module = WithDistance(self.module) if with_distances else self.module
+            yield from infer(module.eval(), embedded, context.runtime)
 
     def _answers(self, outputs: Tensor, probabilities: bool) -> np.ndarray:
         """The class and its probability; or each target's value; or each label's probability."""
         outputs = outputs.cpu().double().reshape(len(outputs), -1)
-        if self.blueprint.objective != "classification":
-            return (outputs.sigmoid() if self.blueprint.objective == "multilabel" else outputs).numpy()
-        shares = outputs.softmax(1)
+        shares = self.blueprint.goal.answers(outputs)
+        if not self.blueprint.goal.has_classes:
+            return shares.numpy()
         chosen = self.module.decide(outputs)[:, None]
         return torch.column_stack([chosen, shares.gather(1, chosen), *([shares] if probabilities else [])]).numpy()
 
@@ -168,6 +185,10 @@ class Predictor:
         context = Context(runtime=runtime, later=True, exact=True)
         with closing(runtime.loader):
             return torch.cat([*self._outputs(self.encoder.prepare(unlabelled(x), context), context)])
+
+    def observe(self, encoded: DomainDataset, runtime: Runtime) -> Observed:
+        # For a run's scores, of samples that its encoder has been applied to.
+        return observe(self.module, encoded, runtime, detail=True)
 
     def whole(self) -> Classifier:
         """The module, with any frozen backbone in front of it."""

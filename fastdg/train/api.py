@@ -21,12 +21,16 @@ from fastdg.data.ranks import Ranks
 from fastdg.data.runtime import Runtime
 from fastdg.models import Classifier
 from fastdg.models.blueprint import Blueprint
+from fastdg.train.checkpoint import SharedFolder
 from fastdg.train.evaluation import observe
 from fastdg.train.method import Method
-from fastdg.train.run import Callback, Run
+from fastdg.train.results import observed_splits, results_of
+from fastdg.train.run import Run
 from fastdg.train.selection import Record
 from fastdg.train.settings import EPOCHS, VAL_SHARE, Settings
+from fastdg.train.storage import model_bytes
 from fastdg.train.timing import advice
+from fastdg.train.trainer import Callback, Trainer
 
 
 def fit(
@@ -75,21 +79,34 @@ def fit(
     chosen = Settings(epochs=epochs, **settings)
     runtime = Runtime.choose(model, device, precision, workers)
     new = None if unlabelled is None else _inputs_alone(unlabelled, data)
-    with closing(Run(model, data, method, val, chosen, runtime, callbacks, unlabelled=new)) as run:
+    with closing(runtime.loader):
+        run = Run(model, data, method, val, chosen, runtime, unlabelled=new)
+        trainer = Trainer(run, method, callbacks)
         if new is not None and not method.aligns:
             warnings.warn(f"{method.flag} cannot use unlabelled data, and trains without it", UserWarning, stacklevel=2)
         if out is None:
-            run.train()
+            trainer.train()
         else:
-            run.open(Path(out), resume)
-            results = run.train_and_score(
-                lambda: Blueprint(run.data.classes, input_shape(data), objective=data.objective)
-            )
-            run.write(lambda directory: directory.write_results(results))
+            _train_in(Path(out), resume, run, trainer)
     for message in advice(run.timing.so_far()):
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     runtime.ranks.finished()
-    return run.history
+    return trainer.history
+
+
+def _train_in(path: Path, resume: bool, run: Run, trainer: Trainer) -> None:
+    def contents() -> bytes:
+        return model_bytes(
+            run.model, Blueprint(run.data.classes, input_shape(run.data), objective=run.data.objective), None
+        )
+
+    with closing(SharedFolder(path, "fit", resume, run.ranks)) as shared:
+        trainer.keep_in(shared, resume)
+        with shared.saving_model(contents, lambda: trainer.best):
+            trainer.train()
+        observed = observed_splits(run, lambda part: run.selection.observe(run.model, part, detail=True))
+        results = results_of(run, observed, trainer.results())
+        shared.write(lambda folder: folder.write_results(results))
 
 
 def _refuse_sharded(model: object) -> None:

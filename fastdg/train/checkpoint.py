@@ -3,6 +3,8 @@
 import pickle
 import shutil
 import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -10,6 +12,7 @@ import torch
 
 from fastdg import migrations
 from fastdg._shared._errors import InputError
+from fastdg.data.ranks import Ranks
 from fastdg.outputs import (
     CHECKPOINT,
     CONFIG,
@@ -46,8 +49,8 @@ class RunFolder(OutputFolder):
         held = [file for name in TRAINED if (file := path / name).exists()]
         if held and not resume:
             raise FileExistsError(f"{path} already holds a run; resume it, or choose another output folder")
-        # A model alone is of a run whose first checkpoint failed, which starts afresh.
-        if {file.name for file in held if file.stat().st_size} - {MODEL} and not has_checkpoint(path):
+        # A model alone is of a run whose first checkpoint failed, which starts afresh. Only epochs leave metrics.
+        if {file.name for file in held if file.stat().st_size} - {MODEL, RESULTS} and not has_checkpoint(path):
             raise FileExistsError(f"{path} holds a run with no {CHECKPOINT} to resume from; choose another folder")
 
     def write_checkpoint(self, contents: dict[str, Any]) -> None:
@@ -80,6 +83,38 @@ class RunFolder(OutputFolder):
     def _keep(self, name: str, new_name: str) -> None:
         if (self.path / name).exists():
             (self.path / name).replace(self.path / new_name)
+
+
+class SharedFolder:
+    """A run's folder as every rank sees it. The first claims it, until `close`, and does all the writing."""
+
+    def __init__(self, path: Path, job: str, resume: bool, ranks: Ranks) -> None:
+        self.path, self.ranks = path, ranks
+        self.own: RunFolder | None = None
+        ranks.on_first(lambda: setattr(self, "own", RunFolder(path, job, resume)))
+
+    def write(self, action: Callable[[RunFolder], object]) -> None:
+        def act() -> None:
+            assert self.own is not None
+            action(self.own)
+
+        self.ranks.on_first(act)
+
+    @contextmanager
+    def saving_model(self, contents: Callable[[], bytes], has_learnt: Callable[[], object]) -> Iterator[None]:
+        """At the end of training. A run that is stopped keeps what it had."""
+        try:
+            yield
+        except BaseException:
+            if has_learnt() and self.own is not None:
+                with suppress(OSError):  # The first error is the one to report.
+                    self.own.write(MODEL, contents())
+            raise
+        self.write(lambda folder: folder.write(MODEL, contents()))
+
+    def close(self) -> None:
+        if self.own is not None:
+            self.own.close()
 
 
 def has_checkpoint(folder: Path) -> bool:

@@ -13,9 +13,10 @@ from torch import Tensor
 from fastdg._shared._errors import InputError
 from fastdg.data.images import ImageFiles
 from fastdg.encoding.kinds import Encoded
-from fastdg.learners.pooling import Pool, centre_of, outputs_of
+from fastdg.learners.calibration import centre_of
 from fastdg.outputs import replacing, require_version
 from fastdg.train.evaluation import MOST_SCORES, Observed
+from fastdg.train.held_out import HeldOut
 
 FORMAT_VERSION = 1
 
@@ -23,23 +24,24 @@ FORMAT_VERSION = 1
 def has_answers(task: Encoded) -> bool:
     train = task.train
     is_small = len(train) * len(train.classes) <= MOST_SCORES
-    return is_small and train.objective != "tokens" and task.context.request.tailor_defaults
+    return is_small and not train.goal.has_positions and task.context.request.tailor_defaults
 
 
-def write_answers(path: Path, folds: Sequence[Observed]) -> None:
+def write_answers(path: Path, held: HeldOut) -> None:
+    outputs = held.outputs[0].contiguous()
     tensors = {
         "format_version": torch.tensor(FORMAT_VERSION),
-        "positions": torch.cat([seen.data.positions for seen in folds]),
-        "folds": torch.cat([torch.full((len(seen.data),), number) for number, seen in enumerate(folds)]),
-        "outputs": torch.cat([outputs_of(seen) for seen in folds]).contiguous(),
+        "positions": held.data.positions,
+        "folds": held.folds,
+        "outputs": outputs.float() if (outputs.float() == outputs).all() else outputs,
     }
     path.parent.mkdir(exist_ok=True)
     with replacing(path) as file:
         file.write(save(tensors))
 
 
-def read_answers(task: Encoded, paths: Sequence[Path]) -> tuple[Pool, Tensor]:
-    """Of trials on the same folds. Also gives each row's fold."""
+def read_answers(task: Encoded, paths: Sequence[Path]) -> HeldOut:
+    """Of trials on the same folds."""
     each = []
     for path in paths:
         try:
@@ -51,7 +53,7 @@ def read_answers(task: Encoded, paths: Sequence[Path]) -> tuple[Pool, Tensor]:
         torch.stack([one["outputs"] for one in each]).double(),
         task.train.at_positions(each[0]["positions"]),
     )
-    return Pool(outputs, data, centre_of(task.train)), each[0]["folds"]
+    return HeldOut(outputs, data, centre_of(task.train), each[0]["folds"])
 
 
 def as_parquet(task: Encoded, seen: Observed, outputs: Tensor, folds: Tensor) -> bytes:
@@ -66,14 +68,14 @@ def as_parquet(task: Encoded, seen: Observed, outputs: Tensor, folds: Tensor) ->
         "domain": np.array(data.domain_names)[data.domains.numpy()],
         "fold": folds.numpy(),
     }
-    if data.objective == "classification":
+    if data.goal.has_classes:
         classes, shares = np.array(data.classes), outputs.softmax(1)
         columns |= {"label": classes[data.labels.numpy()], "class": classes[seen.predictions[:, 0].long().numpy()]}
         columns["probability"] = shares.gather(1, seen.predictions[:, :1].long())[:, 0].numpy()
         columns |= {f"probability_{name}": share.numpy() for name, share in zip(data.classes, shares.T, strict=True)}
     else:
         answers, labels = (
-            outputs.sigmoid() if data.objective == "multilabel" else outputs,
+            data.goal.answers(outputs),
             data.labels.reshape(outputs.shape),
         )
         for name, true, answer in zip(data.classes, labels.T, answers.T, strict=True):

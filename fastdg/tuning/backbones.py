@@ -20,7 +20,7 @@ from fastdg.experiment.config import Config
 from fastdg.experiment.figures import figure, title_of
 from fastdg.experiment.job import encode, runtime_for
 from fastdg.experiment.recipes import usual_metric
-from fastdg.learners.folds import HELD_OUT, IN_DOMAIN
+from fastdg.learners.folds import usual_rule
 from fastdg.models.huggingface import is_hugging_face
 from fastdg.models.lora import is_transformer
 from fastdg.reading.table import Table
@@ -28,7 +28,7 @@ from fastdg.reading.task import Task
 from fastdg.tuning import rules
 from fastdg.tuning.spaces import linear_baseline
 from fastdg.tuning.tasks import Tasks
-from fastdg.tuning.work import Try
+from fastdg.tuning.trials import TrialWork
 
 MINUTES = 10  # that embedding all the data may take, unless the search was given more
 FEWEST, EACH_CLASS, MOST, TIMED = 160, 12, 600, 16  # samples
@@ -108,7 +108,7 @@ def _tried(experiment: Experiment, raw: Task) -> Candidate:
     except (InputError, OSError, ImportError) as error:
         return {"error": str(error)}
     metric = experiment.training.select or usual_metric(task)
-    trial = Try(linear, HELD_OUT if len(task.train.domains.unique()) > 1 else IN_DOMAIN, metric, False).on(task)
+    trial = TrialWork(linear, usual_rule(task), metric, False).on(task)
     scores = {
         "score": rules.score(trial, metric),
         "loss": rules.loss(trial) if trial["status"] == rules.COMPLETE else None,

@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fastdg.tuning.outlines import Outline
 from fastdg.tuning.rules import Trial
-from fastdg.tuning.work import Outline
 
 ROWS_A_MINUTE, USUAL_WIDTH, FEWEST_ROWS = 20_000, 100, 8000  # that a fold trains on
 TO_REPORT, TO_REPORT_A_ROW = 2.0, 2e-5  # seconds, to choose the winner, test it and write all the files

@@ -6,12 +6,13 @@ from fastdg._shared._errors import InputError
 from fastdg.experiment import Experiment
 from fastdg.learners import LEARNERS
 from fastdg.learners.boosting import WIDE
-from fastdg.learners.linear import has_features
-from fastdg.tuning.spaces import LINEAR, linear_baseline, with_learner
-from fastdg.tuning.work import Outline
+from fastdg.learners.learner import has_features
+from fastdg.tuning.outlines import Outline
+from fastdg.tuning.spaces import LINEAR, OTHER_LEARNERS, linear_baseline, with_learner
 
 FOREST, RANDOM_FOREST, TABLE, BLEND = "forest", "forest --random-splits", "table network", "blend"
 WITH_LORA = "erm --lora"
+FITTED_DIRECTLY = [name for name in OTHER_LEARNERS if name != BLEND]
 WIDEST_TABLE = 1000  # encoded columns
 
 
@@ -40,10 +41,9 @@ def all_variants(
     plain = Experiment(experiment.data, experiment.model, "erm", experiment.training)
     erm = next((name for name in methods if methods[name] == plain), "erm" if "erm" not in methods else "plain erm")
     variants = methods | {erm: plain} if learners is None or "network" in learners else {}
-    if FOREST in (learners or ()):
-        variants[FOREST] = with_learner(plain, FOREST)
-        if "random_splits" not in experiment.model:
-            variants[RANDOM_FOREST] = variants[FOREST].updated(model={"random_splits": True})
+    variants |= {name: with_learner(plain, name) for name in FITTED_DIRECTLY if name in (learners or ())}
+    if FOREST in (learners or ()) and "random_splits" not in experiment.model:
+        variants[RANDOM_FOREST] = variants[FOREST].updated(model={"random_splits": True})
     if "network" in (learners or ()) and usual_learners(Experiment(model=plain.model)) and erm in methods:
         variants[TABLE] = plain.updated(model={"adapter" if has_features(plain.model) else "backbone": "table"})
     return variants | {LINEAR: linear_baseline(plain)}, erm
@@ -55,4 +55,4 @@ def families_in(outline: Outline, variants: Sequence[str], erm: str, first_metho
     is_new = network is not None and network.model.backbone not in ("table", "cnn")
     table = [TABLE] if is_new and outline.width <= WIDEST_TABLE else []
     order = [FOREST, first_method, *table, RANDOM_FOREST] if outline.width <= WIDE else [first_method, *table, FOREST]
-    return [name for name in (*order, WITH_LORA) if name in variants]
+    return [name for name in dict.fromkeys([*order, *FITTED_DIRECTLY, WITH_LORA]) if name in variants]

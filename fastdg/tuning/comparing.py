@@ -34,13 +34,14 @@ from fastdg.learners.folds import FORWARD, HELD_OUT, IN_DOMAIN, ORACLE
 from fastdg.objectives import CLASSIFICATION, OBJECTIVES, merit, selections
 from fastdg.outputs import COMPARED, DATA_SETS, SHARED, OutputFolder, require_free
 from fastdg.tuning import data_sets, rules
-from fastdg.tuning.engine import Assignment, Engine, Plan
 from fastdg.tuning.grid import Columns, find_columns, folder_name, one_run, run_folder, stored_recipe
+from fastdg.tuning.outlines import Outline, survey
+from fastdg.tuning.runs import SUPERSEDED, finished, score, train
+from fastdg.tuning.scheduler import Plan, Scheduler, WorkItem
 from fastdg.tuning.spaces import LINEAR, Methods, linear_baseline, variants_of
-from fastdg.tuning.standings import Run, rows_of
+from fastdg.tuning.standings import RunRecord, rows_of
 from fastdg.tuning.study import Study, Tell, metric_of, published, rule_for, tell_losses
 from fastdg.tuning.tables import write_tables
-from fastdg.tuning.work import SUPERSEDED, Outline, finished, score, survey, train
 
 Key = tuple[str, str, int]  # method, column, seed
 
@@ -129,11 +130,11 @@ def _compare_one(
     tell: Tell,
     only_check: bool = False,
 ) -> dict[str, Any]:
-    with closing(Engine(folder, "comparison", jobs, slurm)) as engine:
+    with closing(Scheduler(folder, "comparison", jobs, slurm)) as scheduler:
         before = read_config(folder / SHARED, begun=True) if (folder / SHARED).is_file() else {}
         shared: Config = layered(before, experiment.to_dict()) | {"method": {}}
-        trials, rule = _searches(engine, trials, selection)
-        variants = {name: _as_stored(engine, name, variant, before) for name, variant in asked.items()}
+        trials, rule = _searches(scheduler, trials, selection)
+        variants = {name: _as_stored(scheduler, name, variant, before) for name, variant in asked.items()}
         stored_files = {file for variant in variants.values() for file in python_files(variant.to_dict())}
         for file in sorted(stored_files.difference(*(python_files(variant.to_dict()) for variant in asked.values()))):
             tell("note", f"running {file}, which the stored settings name")
@@ -146,27 +147,27 @@ def _compare_one(
         model = variants[reference or next(iter(variants))]
 
         data = Experiment({"source": model.data.source} | shared["data"])
-        columns, objective = engine.executor.alone(partial(find_columns, shared=data, out=folder))
+        columns, objective = scheduler.executor.alone(partial(find_columns, shared=data, out=folder))
         _check_metrics(metrics, objective)
         grid = _Grid(folder, variants, columns, seeds, trials, rule, tell)
         # A method that cannot use the data, or runs made with other settings, must not come to light hours in.
         if trials:
-            grid.survey(engine)
+            grid.survey(scheduler)
         else:
-            grid.check_stored_runs(engine)
+            grid.check_stored_runs(scheduler)
         if baseline:
-            grid.add_baseline(engine, linear_baseline(model))
+            grid.add_baseline(scheduler, linear_baseline(model))
 
         if only_check:
             return {}
 
-        output = engine.claim(with_plan=bool(trials))
+        output = scheduler.claim(with_plan=bool(trials))
         output.write(SHARED, as_yaml(shared))
-        engine.carry_out(grid.plans())
+        scheduler.carry_out(grid.plans())
         about = {"kind": "compare", "data": model.data.source, "methods": list(asked), "reference": reference}
         about["names"] = _own_names(asked)
         with output.together():
-            summary = engine.report(COMPARED, about | _summary(grid, objective, metrics, reference))
+            summary = scheduler.report(COMPARED, about | _summary(grid, objective, metrics, reference))
             write_tables(output, summary)
     return summary
 
@@ -196,23 +197,23 @@ def _check_metrics(metrics: Sequence[str] | None, objective: str) -> None:
         raise InputError(f"--metrics takes {', '.join(known)} for {objective}, got {unknown[0]!r}")
 
 
-def _searches(engine: Engine, trials: int | None, selection: str | None) -> tuple[int | None, str]:
+def _searches(scheduler: Scheduler, trials: int | None, selection: str | None) -> tuple[int | None, str]:
     """The budget and the rule of the searches inside the comparison. The budget is None where there are none."""
-    if not engine.agreed:
+    if not scheduler.agreed:
         if trials is None and selection in (None, IN_DOMAIN):
             return None, IN_DOMAIN
-        if any(engine.path.glob("*/*/seed-*")):
-            raise InputError(f"{engine.path} was run before, without --trials or --selection; choose another --out")
-    engine.agree("selection", selection or engine.agreed.get("selection", IN_DOMAIN))
-    engine.agreed["trials"] = trials or engine.agreed.get("trials", 1)
-    return engine.agreed["trials"], engine.agreed["selection"]
+        if any(scheduler.path.glob("*/*/seed-*")):
+            raise InputError(f"{scheduler.path} was run before, without --trials or --selection; choose another --out")
+    scheduler.agree("selection", selection or scheduler.agreed.get("selection", IN_DOMAIN))
+    scheduler.agreed["trials"] = trials or scheduler.agreed.get("trials", 1)
+    return scheduler.agreed["trials"], scheduler.agreed["selection"]
 
 
-def _as_stored(engine: Engine, name: str, asked: Experiment, before: Config) -> Experiment:
+def _as_stored(scheduler: Scheduler, name: str, asked: Experiment, before: Config) -> Experiment:
     """The runs of a search hold the settings that it drew, so there the plan says what was given."""
-    if engine.agreed:
-        return asked.over(layered(before, engine.agreed.get("variants", {}).get(name, {})))
-    return asked.over(layered(before, stored_recipe(engine.path, name, asked.to_dict())))
+    if scheduler.agreed:
+        return asked.over(layered(before, scheduler.agreed.get("variants", {}).get(name, {})))
+    return asked.over(layered(before, stored_recipe(scheduler.path, name, asked.to_dict())))
 
 
 @dataclass
@@ -228,7 +229,7 @@ class _Grid:
     tell: Tell
     outlines: dict[tuple[str, str], Outline] = field(default_factory=dict)  # by method and column
     finished: dict[Path, dict[str, Any] | None] = field(default_factory=dict)  # the stored results
-    records: dict[Key, Run] = field(default_factory=dict)
+    records: dict[Key, RunRecord] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     def keys(self) -> list[Key]:
@@ -243,30 +244,30 @@ class _Grid:
             self.notes.append(text)
             self.tell("note", text)
 
-    def check_stored_runs(self, engine: Engine) -> None:
+    def check_stored_runs(self, scheduler: Scheduler) -> None:
         firsts = {(name, next(iter(self.columns)), 0) for name in self.variants}
         keys = [key for key in self.keys() if key in firsts or (self.folder / run_folder(*key)).exists()]
         runs = {self.folder / run_folder(*key): self.experiment(*key) for key in keys}
-        self.finished = engine.executor.alone(partial(finished, runs=runs))
+        self.finished = scheduler.executor.alone(partial(finished, runs=runs))
 
-    def survey(self, engine: Engine) -> None:
+    def survey(self, scheduler: Scheduler) -> None:
         given = {name: one.without_incidentals() for name, one in self.variants.items()}
         for sections in given.values():  # More domains may be held out later.
             sections["data"].pop("test_domains", None)
-        engine.agree("variants", given)
+        scheduler.agree("variants", given)
         for column in self.columns:
-            outline = engine.survey({name: self.experiment(name, column) for name in self.variants}, column)
+            outline = scheduler.survey({name: self.experiment(name, column) for name in self.variants}, column)
             for name, reason in outline.refused.items():
                 raise InputError(f"{name}, with {column} held out: {reason}")
             rule_for(self.rule, outline)
             metric_of(outline)
             self.outlines |= {(name, column): outline for name in self.variants}
 
-    def add_baseline(self, engine: Engine, linear: Experiment) -> None:
+    def add_baseline(self, scheduler: Scheduler, linear: Experiment) -> None:
         try:
             for column, held_out in self.columns.items():
                 work = partial(survey, variants={LINEAR: one_run(linear, held_out, 0)})
-                self.outlines[LINEAR, column] = engine.executor.alone(work)
+                self.outlines[LINEAR, column] = scheduler.executor.alone(work)
         except InputError as error:
             self.note(f"there is no linear baseline: {error}")
         else:
@@ -275,7 +276,7 @@ class _Grid:
     def plans(self) -> Iterator[Plan]:
         numbers = {key: number for number, key in enumerate((key for key in self.keys() if key[0] != LINEAR), 1)}
         for key in self.keys():
-            record: Run = dict(zip(("method", "held_out", "seed"), key, strict=True))
+            record: RunRecord = dict(zip(("method", "held_out", "seed"), key, strict=True))
             if key in numbers:
                 done = bool(self.finished.get(self.folder / run_folder(*key)))
                 self.tell("start", record | {"number": numbers[key], "of": len(numbers), "finished_before": done})
@@ -283,7 +284,7 @@ class _Grid:
             self.records[key] |= {"splits": {}, "seconds": None, "search_seconds": 0.0, "warnings": []}
             yield self._one(key, self.records[key])
 
-    def _one(self, key: Key, record: Run) -> Plan:
+    def _one(self, key: Key, record: RunRecord) -> Plan:
         experiment: Experiment | None = self.experiment(*key)
         budget = 1 if key[0] == LINEAR else self.trials or 1
         if budget > 1 or self.rule != IN_DOMAIN:
@@ -294,7 +295,7 @@ class _Grid:
             yield from self._train(key, experiment, record)
         self.tell("end", {name: record[name] for name in ("method", "held_out", "seed", "error", "warnings")})
 
-    def _search(self, key: Key, budget: int, record: Run) -> Plan:
+    def _search(self, key: Key, budget: int, record: RunRecord) -> Plan:
         """Returns the experiment that scored best, as DomainBed chooses."""
         method, column, seed = key
         outline = self.outlines[method, column].for_seed(seed)
@@ -320,18 +321,18 @@ class _Grid:
         record |= {"settings": winner["settings"], "validation": winner["score"]}
         return study.experiments[winner["number"]]
 
-    def _score(self, key: Key, experiment: Experiment, record: Run) -> Plan:
+    def _score(self, key: Key, experiment: Experiment, record: RunRecord) -> Plan:
         """The baseline has no folder: a program that collects the folders' results finds only the methods it named."""
         same_run = digest(self.outlines[key[:2]].identities[LINEAR], key[2])
-        (answer,) = yield [Assignment(partial(score, experiment=experiment), same_run)]
+        (answer,) = yield [WorkItem(partial(score, experiment=experiment), same_run)]
         record |= {"error": answer["reason"], "splits": answer.get("splits", {}), "seconds": answer["seconds"]}
 
-    def _train(self, key: Key, experiment: Experiment, record: Run) -> Plan:
+    def _train(self, key: Key, experiment: Experiment, record: RunRecord) -> Plan:
         place = run_folder(*key)
         record["folder"] = place.as_posix()
         if not (results := self.finished.get(self.folder / place)):
             places: dict[str, Any] = {"folder": self.folder / place, "superseded": self.folder / SUPERSEDED / place}
-            (answer,) = yield [Assignment(partial(train, experiment=experiment, tuned=bool(self.trials), **places))]
+            (answer,) = yield [WorkItem(partial(train, experiment=experiment, tuned=bool(self.trials), **places))]
             for text in answer.get("notes", ()):
                 self.note(text)
             if not (results := answer.get("results")):

@@ -8,7 +8,7 @@ from typing import Any
 from fastdg._shared._errors import InputError
 from fastdg._shared._text import as_csv
 from fastdg.outputs import COMPARED, OutputFolder
-from fastdg.tuning.standings import MEAN, Run, rows_of
+from fastdg.tuning.standings import MEAN, RunRecord, rows_of
 from fastdg.tuning.tables import (
     Summary,
     Table,
@@ -36,7 +36,7 @@ def named(sources: Sequence[str]) -> dict[str, str]:
 
 def joined(summaries: Mapping[str, Summary], folders: Mapping[str, str]) -> Summary:
     """A data set's score for a seed is the mean over its held-out domains, in the first of its `metrics`."""
-    first, runs = next(iter(summaries.values())), list[Run]()
+    first, runs = next(iter(summaries.values())), list[RunRecord]()
     for name, summary in summaries.items():
         by_seed: dict[tuple[str, int], list[float | None]] = {}
         for run in summary["runs"]:

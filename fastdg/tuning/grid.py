@@ -7,8 +7,8 @@ from typing import Any
 from fastdg._shared._random import seed_for
 from fastdg.experiment import Experiment
 from fastdg.experiment.config import Config, stored_config
-from fastdg.learners.folds import domain_groups
 from fastdg.methods import METHODS
+from fastdg.train.held_out import domain_groups
 from fastdg.tuning.tasks import Tasks
 
 OWN_TEST_SET = "test set"

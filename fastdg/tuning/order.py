@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from fastdg.tuning import rules
-from fastdg.tuning.engine import Plan
 from fastdg.tuning.rules import COMPLETE, Trial
+from fastdg.tuning.scheduler import Plan
 from fastdg.tuning.spaces import LINEAR
 from fastdg.tuning.study import Study
-from fastdg.tuning.work import REFUSED
+from fastdg.tuning.trials import REFUSED
 
 FIRST_METHODS, TUNED, ROUND = 2, 2, 4  # methods that speak for the rest; families that are tuned; trials
 IN_REACH, A_GAIN = 0.05, 0.003  # as shares of the best loss

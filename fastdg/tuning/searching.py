@@ -22,7 +22,7 @@ from fastdg.tuning.backbones import candidates_tried, choice, with_lora
 from fastdg.tuning.budget import Budget
 from fastdg.tuning.candidates import (
     BLEND,
-    FOREST,
+    FITTED_DIRECTLY,
     RANDOM_FOREST,
     TABLE,
     WITH_LORA,
@@ -31,13 +31,15 @@ from fastdg.tuning.candidates import (
     families_in,
     usual_learners,
 )
-from fastdg.tuning.engine import Engine
 from fastdg.tuning.final import deliver
 from fastdg.tuning.order import OrderedStudy
+from fastdg.tuning.outlines import Outline
+from fastdg.tuning.runs import SUPERSEDED, train
+from fastdg.tuning.scheduler import Scheduler
 from fastdg.tuning.spaces import LINEAR, Methods, variants_of
 from fastdg.tuning.study import Study, Tell, metric_of, published, rule_for, tell_losses
+from fastdg.tuning.trials import is_small
 from fastdg.tuning.verdict import Verdict, summary_of, verdict_of
-from fastdg.tuning.work import SUPERSEDED, Outline, is_small, train
 
 # MatchDG takes as long as four of the others, so it is not among the two that speak for the rest.
 USUAL_METHODS = ["erm", "coral", "groupdro", "matchdg", "mixup", "vrex", "dann"]
@@ -98,27 +100,27 @@ def search(
     experiment = _without_learner(experiment)
     jobs = jobs if jobs is not None or slurm is not None else _jobs_for(experiment)
 
-    with closing(Engine(folder, "search", jobs, slurm)) as engine:
+    with closing(Scheduler(folder, "search", jobs, slurm)) as scheduler:
         before_embedding, notes, lora = time.time(), list[str](), Config()
-        reading = migrations.reading_of(engine.agreed)
+        reading = migrations.reading_of(scheduler.agreed)
         asked, experiment = {name: one.over(reading) for name, one in asked.items()}, experiment.over(reading)
-        if old := migrations.kept_from(engine.agreed):
+        if old := migrations.kept_from(scheduler.agreed):
             learners, asked, experiment = (
                 None,
                 {name: one.over(old) for name, one in asked.items()},
                 experiment.over(old),
             )
-        if sorted(begun := engine.agreed.get("methods", ())) == sorted(asked):  # It goes on in its own order.
+        if sorted(begun := scheduler.agreed.get("methods", ())) == sorted(asked):  # It goes on in its own order.
             asked = {name: asked[name] for name in begun}
-        engine.agree("methods", list(asked))
-        engine.agree("learners", learners and sorted(learners))
+        scheduler.agree("methods", list(asked))
+        scheduler.agree("learners", learners and sorted(learners))
         given = all_variants(experiment, asked, None)[0]
-        engine.agree("variants", {name: one.without_incidentals() for name, one in given.items() if name != LINEAR})
+        scheduler.agree("variants", {name: one.without_incidentals() for name, one in given.items() if name != LINEAR})
         if not old:
-            usual, notes = _backbone(engine, experiment, backbones, minutes)
+            usual, notes = _backbone(scheduler, experiment, backbones, minutes)
             asked = {name: one if one.model.backbone else one.over(usual) for name, one in asked.items()}
             if "network" in (learners or ()) and "freeze_backbone" not in experiment.model:
-                lora, advice = with_lora(engine.agreed["backbones"], usual, minutes or 0)
+                lora, advice = with_lora(scheduler.agreed["backbones"], usual, minutes or 0)
                 notes += advice
             experiment = experiment.over(usual)
         for note in notes:
@@ -127,19 +129,19 @@ def search(
         variants, erm = all_variants(experiment, asked, learners)
         if lora:
             variants[WITH_LORA] = Experiment(experiment.data, method="erm", training=experiment.training).over(lora)
-        outline = engine.survey(variants, with_test=False)
-        embedding = time.time() - before_embedding if engine.agreed.get("backbones") else 0.0
-        names = [name for name in variants if name in (*asked, FOREST, RANDOM_FOREST, TABLE, WITH_LORA)]
+        outline = scheduler.survey(variants, with_test=False)
+        embedding = time.time() - before_embedding if scheduler.agreed.get("backbones") else 0.0
+        names = [name for name in variants if name in (*asked, *FITTED_DIRECTLY, RANDOM_FOREST, TABLE, WITH_LORA)]
         if names and not any(name in outline.resolved for name in names):
             raise InputError(outline.refused[names[0]])
         rule, metric = rule_for(selection, outline), metric_of(outline)
-        engine.agree("selection", rule)
+        scheduler.agree("selection", rule)
         for note in outline.notes:
             tell("note", note)
 
         spent = time.time() - started - embedding
-        output = engine.claim()
-        budget = Budget(minutes, outline, engine.began - spent)
+        output = scheduler.claim()
+        budget = Budget(minutes, outline, scheduler.began - spent)
         linear_may_win = LINEAR in learners if learners else erm in asked and _linear_may_win(experiment, outline, erm)
         settings: dict[str, Any] = {"baselines": [name for name in (LINEAR, erm) if name in variants], "methods": names}
         if learners:
@@ -161,10 +163,10 @@ def search(
             done=lambda trial: tell("trial", published(trial) | {"metric": metric}),
             **settings,
         )
-        engine.carry_out([study.plan()])
-        verdict = verdict_of(study, budget, BLEND in (learners or ()), engine.executor.alone)
+        scheduler.carry_out([study.plan()])
+        verdict = verdict_of(study, budget, BLEND in (learners or ()), scheduler.executor.alone)
         summary = summary_of(study, verdict, erm)
-        run = engine.executor.alone(_final_run(study, verdict, folder))
+        run = scheduler.executor.alone(_final_run(study, verdict, folder))
         if "parquet" in run:
             with output.together():
                 output.write(HELD_OUT_ANSWERS, run["parquet"])
@@ -172,13 +174,13 @@ def search(
         summary |= {
             "data": experiment.data.source,
             "budget": {"trials": trials, "minutes": minutes},
-            "backbones": engine.agreed.get("backbones", []),
+            "backbones": scheduler.agreed.get("backbones", []),
             "notes": notes + summary["notes"],
             "best": _of_best(run, metric, verdict.winner["score"]),
-            "jobs": engine.executor.jobs,
+            "jobs": scheduler.executor.jobs,
             "seconds": time.time() - started,
         }
-        return engine.report(SEARCHED, summary)
+        return scheduler.report(SEARCHED, summary)
 
 
 def usual_methods(has_unlabelled: bool) -> list[str]:
@@ -204,17 +206,17 @@ def _without_learner(experiment: Experiment) -> Experiment:
 
 
 def _backbone(
-    engine: Engine, experiment: Experiment, names: Sequence[str] | None, minutes: float | None
+    scheduler: Scheduler, experiment: Experiment, names: Sequence[str] | None, minutes: float | None
 ) -> tuple[Config, list[str]]:
     """The candidates are tried once, so a search that goes on chooses as it did, unless its budget has grown."""
-    engine.agree("asked backbones", names and list(names))
-    is_new = "backbones" not in engine.agreed
+    scheduler.agree("asked backbones", names and list(names))
+    is_new = "backbones" not in scheduler.agreed
     if is_new:
-        engine.agreed["backbones"] = engine.executor.alone(
+        scheduler.agreed["backbones"] = scheduler.executor.alone(
             partial(candidates_tried, experiment=experiment, names=names)
         )
     is_given = bool(names or experiment.model.backbone or experiment.data.text_encoder)
-    settings, notes = choice(engine.agreed["backbones"], minutes, is_given)
+    settings, notes = choice(scheduler.agreed["backbones"], minutes, is_given)
     return settings, notes if is_new else [note for note in notes if not note.startswith("embedding")]
 
 

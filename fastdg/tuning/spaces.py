@@ -9,14 +9,16 @@ from fastdg._shared._errors import InputError
 from fastdg._shared._settings import Range
 from fastdg.experiment import Experiment
 from fastdg.experiment.method_choice import MethodChoice, setting_key
-from fastdg.experiment.schema import Training
+from fastdg.experiment.schema import Model, Training
 from fastdg.experiment.section import options_of
 from fastdg.identity import INCIDENTAL
-from fastdg.learners.boosting import ForestParts
-from fastdg.learners.linear import has_features
+from fastdg.learners import LEARNERS
+from fastdg.learners.learner import has_features
 
 LINEAR = "linear"  # the baseline's name in tables
-OTHER_LEARNERS = ("forest", "blend")  # Each can stand where a method's name does.
+OTHER_LEARNERS = tuple(
+    name for name in LEARNERS if name not in ("network", LINEAR)
+)  # Each can stand where a method's name does.
 RATE = "training.lr"
 
 Space = dict[str, Range | Sequence[Any]]  # by key, such as "method.penalty"
@@ -62,7 +64,7 @@ def with_learner(experiment: Experiment, learner: str) -> Experiment:
     training = {
         k: v for k, v in experiment.training.items() if k in (*INCIDENTAL, "precision", "seed", "select", "val_share")
     }
-    kept |= {key: model[key] for key in options_of(ForestParts) if key in model and learner == "forest"}
+    kept |= {key: model[key] for key in options_of(LEARNERS[learner].Settings) if key in model}
     return Experiment(experiment.data, kept | {"learner": learner}, "erm", training)
 
 
@@ -70,7 +72,7 @@ def space_of(experiment: Experiment, resolved: Experiment) -> Space:
     """The settings that declare a range and were not given. The rate's range moves with its recipe's value."""
     space: Space = {}
     if resolved.model.learner != "network":
-        options = options_of(ForestParts) if resolved.model.learner == "forest" else {}
+        options = options_of(LEARNERS[resolved.model.learner].Settings)
         ranges = {name: option.field.metadata["search"] for name, option in options.items()}
         return {f"model.{name}": values for name, values in ranges.items() if values and name not in experiment.model}
     for name, option in options_of(Training).items():
@@ -133,7 +135,7 @@ class Proposer:
         if not isinstance(values, Range):  # By position, because Optuna takes only plain values.
             return values[trial.suggest_categorical(name, list(range(len(values))))]
         title, _, setting = key.partition(".")
-        options = options_of({"training": Training, "model": ForestParts}.get(title, self.resolved[method].method.kind))
+        options = options_of({"training": Training, "model": Model}.get(title, self.resolved[method].method.kind))
         if float not in next(option for own, option in options.items() if setting_key(own) == setting).types:
             return trial.suggest_int(name, int(values.low), int(values.high), log=values.log)
         value = trial.suggest_float(name, values.low, values.high, log=values.log)

@@ -8,14 +8,14 @@ from fastdg.tuning.rules import mean_interval
 
 MEAN = "mean of all"
 
-Run = dict[str, Any]
+RunRecord = dict[str, Any]
 
 
 def rows_of(
-    runs: Sequence[Run], columns: Sequence[str], metrics: Sequence[str], reference: str | None
+    runs: Sequence[RunRecord], columns: Sequence[str], metrics: Sequence[str], reference: str | None
 ) -> list[dict[str, Any]]:
     """For each method, a cell for each column and, if there are several, one for their mean."""
-    finished: dict[str, dict[tuple[str, int], Run]] = {run["method"]: {} for run in runs}
+    finished: dict[str, dict[tuple[str, int], RunRecord]] = {run["method"]: {} for run in runs}
     for run in runs:
         if not run["error"]:
             finished[run["method"]][run["held_out"], run["seed"]] = run
@@ -29,7 +29,10 @@ def rows_of(
 
 
 def _cell(
-    own: dict[tuple[str, int], Run], theirs: dict[tuple[str, int], Run], span: list[str], metrics: Sequence[str]
+    own: dict[tuple[str, int], RunRecord],
+    theirs: dict[tuple[str, int], RunRecord],
+    span: list[str],
+    metrics: Sequence[str],
 ) -> dict[str, Any]:
     """Its spread is over seeds, each of which must have every column of the span. Differences pair single runs."""
     seeds = sorted({seed for _, seed in own})

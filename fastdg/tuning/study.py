@@ -15,10 +15,11 @@ from fastdg.experiment import Experiment
 from fastdg.learners.folds import FORWARD, HELD_OUT, IN_DOMAIN
 from fastdg.objectives import merit
 from fastdg.tuning import rules
-from fastdg.tuning.engine import Assignment, Plan
+from fastdg.tuning.outlines import Outline
 from fastdg.tuning.rules import COMPLETE, Trial
+from fastdg.tuning.scheduler import Plan, WorkItem
 from fastdg.tuning.spaces import LINEAR, Proposer, space_of, with_settings
-from fastdg.tuning.work import OUT_OF_TIME, REFUSED, STOPPED, Outline, Try, outcome
+from fastdg.tuning.trials import OUT_OF_TIME, REFUSED, STOPPED, TrialWork, outcome
 
 ROUND = 8  # trials, or half as many as there have been if that is more
 
@@ -125,7 +126,7 @@ class Study:
         limits: dict[str, Any] = {"cutoffs": rules.cutoffs(*self.ranked(peers))}
         if self.rule == IN_DOMAIN:
             limits["halfway_cutoff"] = rules.halfway_cutoff(peers, self.metric)
-        assignments, waiting = [], []
+        requests, waiting = [], []
         for method, drawn in asked:
             experiment, reason = self.variants[method], self.outline.refused.get(method)
             try:
@@ -148,10 +149,10 @@ class Study:
                 "most_rows": self.most_rows,
                 "answers": self.files.get(trial["number"]),
             }
-            work = Try(experiment, self.rule, self.metric, self.with_test, deadline=deadline, **limits | own)
-            assignments.append(Assignment(work, *keys, cost=self._cost(method), done=partial(self._report, trial)))
+            work = TrialWork(experiment, self.rule, self.metric, self.with_test, deadline=deadline, **limits | own)
+            requests.append(WorkItem(work, *keys, cost=self._cost(method), done=partial(self._report, trial)))
             waiting.append(trial)
-        for trial, answer in zip(waiting, (yield assignments), strict=True):
+        for trial, answer in zip(waiting, (yield requests), strict=True):
             self._fill(trial, answer)
 
     def _pace_for(self, method: str) -> list[float]:

@@ -6,20 +6,17 @@ from typing import Any
 
 import torch
 
-from fastdg.data.dataset import DomainDataset
 from fastdg.encoding.kinds import Encoded
 from fastdg.experiment import Experiment
 from fastdg.experiment.job import encode, runtime_for
 from fastdg.experiment.members import OF_THE_ENCODER
 from fastdg.experiment.recipes import before_encoding
-from fastdg.learners.folds import folds_of
+from fastdg.learners.folds import Folds, folds_of
 from fastdg.models.small import FOR_VECTORS
 from fastdg.reading.sources import read
 from fastdg.reading.task import Request, Task
 
 MOST_TASKS, MOST_BYTES = 16, 1 << 30  # The latest is kept whatever its size.
-
-Folds = list[tuple[Encoded, DomainDataset | None]]
 
 
 class Tasks:

@@ -12,10 +12,11 @@ from fastdg.tuning import rules
 from fastdg.tuning.budget import Budget
 from fastdg.tuning.candidates import BLEND
 from fastdg.tuning.final import judged, on_all_rows
+from fastdg.tuning.records import is_calibrated
 from fastdg.tuning.rules import COMPLETE, Trial
 from fastdg.tuning.spaces import LINEAR, with_learner
 from fastdg.tuning.study import Study, published
-from fastdg.tuning.work import OUT_OF_TIME, REFUSED
+from fastdg.tuning.trials import OUT_OF_TIME, REFUSED
 
 
 class Verdict(NamedTuple):
@@ -60,7 +61,7 @@ def verdict_of(study: Study, budget: Budget, may_blend: bool, alone: Callable[..
     )
     if winner["method"] != BLEND:
         (weight,), experiment = winner["weights"], finals[winner["number"]]
-        if "calibration" in experiment.model or experiment.model.kind != "erm" or not study.outline.width:
+        if not is_calibrated(experiment, study.outline.width):
             return Verdict(winner, leader, experiment, [(winner, 1.0)], compared)
         return Verdict(winner, leader, experiment.updated(model={"calibration": weight}), [(winner, weight)], compared)
     parts = [(trial, weight) for trial, weight in zip(members, winner["weights"], strict=True) if weight]
@@ -81,7 +82,8 @@ def summary_of(study: Study, verdict: Verdict, erm: str) -> dict[str, Any]:
             return None
         return {"trial": other["number"], "score": other["score"], **rules.margin(winner, other, metric)}
 
-    firsts = {trial["method"]: trial for trial in reversed(study.trials)}
+    as_judged = {trial["number"]: trial for trial in verdict.finalists}
+    firsts = {trial["method"]: as_judged.get(trial["number"], trial) for trial in reversed(study.trials)}
     model = study.outline.resolved[verdict.parts[0][0]["method"] if verdict.parts else winner["method"]].model
     is_blend = winner["method"] == BLEND
     trials = [trial | {"may_win": study.may_win(trial)} for trial in study.trials]

@@ -88,9 +88,9 @@ def test_every_encoder_has_a_case():
 @pytest.mark.parametrize("case", CASES)
 def test_one_answer_by_every_route(case):
     with closing(prepare(experiment_of(case))) as job:
-        job.run.open(Path("run"), resume=False)
+        job.open(Path("run"), resume=False)
         job.finish()
-    tested = job.run.observed["test"].predictions[:, 2:].exp().numpy()
+    tested = job.observed["test"].predictions[:, 2:].exp().numpy()
     assert np.ptp(tested[:, 0]) > 1e-4  # or else any route would do
 
     predictor, inputs = fastdg.Predictor.load("run", trust_code=True), inputs_of(case)

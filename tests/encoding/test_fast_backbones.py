@@ -20,9 +20,9 @@ from fastdg.data.cache import Cache
 from fastdg.data.dataset import unlabelled
 from fastdg.data.images import ImageFiles
 from fastdg.data.loading import Loader
-from fastdg.encoding import engine, feature_store, frozen
+from fastdg.encoding import fast_copy, feature_store, frozen
 from fastdg.encoding.encoder import Context
-from fastdg.encoding.engine import Engine, Route
+from fastdg.encoding.fast_copy import FastCopy, Route
 from fastdg.encoding.image import ImageEncoder
 from fastdg.encoding.text import TextEncoder
 from fastdg.experiment.job import prepare
@@ -77,14 +77,14 @@ def shapes_seen(network):
 
 
 @pytest.mark.not_repeated
-@pytest.mark.parametrize("route", [PLAIN, PLAIN._replace(packed=True), ROUNDED, *engine.routes_on(CPU, exact=False)])
+@pytest.mark.parametrize("route", [PLAIN, PLAIN._replace(packed=True), ROUNDED, *fast_copy.routes_on(CPU, exact=False)])
 def test_each_route_keeps_the_features_and_leaves_the_network_alone(route):
     if route.packed and not torch.backends.mkldnn.is_available():
         pytest.skip("needs oneDNN")
     torch.manual_seed(0)
     config = transformers.Dinov2Config(**TINY, image_size=16, patch_size=4, initializer_range=0.1)
     network, x, notes = ImageNetwork(transformers.Dinov2Model(config), [0, 1, 2]).eval(), torch.randn(6, 3, 16, 16), []
-    expected, before, fast = network(x).detach(), repr(network), Engine(CPU, [route])
+    expected, before, fast = network(x).detach(), repr(network), FastCopy(CPU, [route])
     found = torch.cat([fast(network, some, 2, notes) for some in x.split(2)])
     error = (found - expected).norm() / expected.norm()
     assert not notes and (1e-4 < error < 0.03 if route.dtype == torch.bfloat16 else error < 1e-5)
@@ -95,15 +95,15 @@ def test_each_route_keeps_the_features_and_leaves_the_network_alone(route):
 def test_a_route_that_loses_the_features_or_fails_is_given_up_aloud():
     difference = nn.Linear(2, 1, bias=False).requires_grad_(False)
     difference.weight.copy_(torch.tensor([[1.0, -1.0]]))
-    fast, notes = Engine(CPU, [ROUNDED, PLAIN]), []
-    for _ in range(engine.CHECK_GROWTH):  # The first samples survive rounding, and a later one does not.
+    fast, notes = FastCopy(CPU, [ROUNDED, PLAIN]), []
+    for _ in range(fast_copy.CHECK_GROWTH):  # The first samples survive rounding, and a later one does not.
         fast(difference, torch.tensor([[2.0, 1.0]]), 1, notes)
     assert not notes
     assert [float(fast(difference, torch.tensor([[1001.0, 1000.0]]), 1, notes)) for _ in range(2)] == [1, 1]
     assert len(notes) == 1 and "in bfloat16 its features differ" in notes[0]
 
     difference.register_forward_hook(lambda _, __, out: torch.from_numpy(out.numpy()))
-    assert float(Engine(CPU, [ROUNDED])(difference, torch.tensor([[2.0, 1.0]]), 1, notes)) == 1
+    assert float(FastCopy(CPU, [ROUNDED])(difference, torch.tensor([[2.0, 1.0]]), 1, notes)) == 1
     assert "it raised TypeError" in notes[1]
 
 

@@ -180,7 +180,7 @@ def test_the_report_and_the_summary_serve_other_objectives(arrays, objective, me
     train, test = fastdg.DomainDataset(arrays["x"], labels, arrays["domain"], objective=objective).split(["art"])
     task = Task(train=train, test=test, kind="array")
     job = prepare(fastdg.Experiment("d.npz", method="erm", training={"epochs": 1}), task)
-    job.run.open(Path("run"), resume=False)
+    job.open(Path("run"), resume=False)
     found = job.finish()
     job.close()
     assert objective in summary.opening(job) and f"test {metric}" in summary.closing(found)

@@ -13,9 +13,10 @@ from fastdg.adapting.rehearsal import cases_for
 from fastdg.data import copies
 from fastdg.experiment.config import stored_config
 from fastdg.experiment.job import prepare
-from fastdg.learners.folds import HELD_OUT, folds_of, held_out_masks
+from fastdg.learners.folds import HELD_OUT, folds_of
 from fastdg.reading.sources import read
 from fastdg.reading.task import Request
+from fastdg.train.held_out import held_out_masks
 
 pytestmark = [
     pytest.mark.usefixtures("sample_files"),
@@ -108,7 +109,6 @@ def test_no_split_parts_near_copies(rng, domains):
     train = job.task.train
     splits = [(job.run.data.positions, job.run.val.positions)]
     splits += [(part.train.positions, held.positions) for part, held in folds_of(job.task, HELD_OUT)]
-    splits += [(train.positions[train.inner_folds() == 0], train.positions[train.inner_folds() != 0])]
     splits += [(train.positions[first], train.positions[second]) for first, second in held_out_masks(train, 3)]
     for first, second in splits:
         assert len(first) and len(second) and not set(who[first]) & set(who[second])

@@ -46,7 +46,7 @@ def job_for(method, library="timm", **training):
 def test_every_method_changes_only_the_linear_layers_and_by_a_low_rank(method):
     with job_for(method, micro_batch=24) as job:
         before = {name.replace(".base_layer", ""): x.clone() for name, x in job.run.model.state_dict().items()}
-        job.run.train()
+        job.learner.train()
     changes = {name: x - before[name] for name, x in job.run.model.featurizer.state_dict(prefix="featurizer.").items()}
     ranks = {name.split(".")[-2]: int(torch.linalg.matrix_rank(x, 1e-6)) for name, x in changes.items() if x.any()}
     assert {"qkv", "fc1", "fc2"} <= ranks.keys() <= {"qkv", "proj", "fc1", "fc2"} and max(ranks.values()) <= 2
@@ -59,7 +59,7 @@ def test_merging_keeps_the_outputs(library, device):
             torch.nn.init.normal_(weight)
         job.run.model.featurizer.backbone.heads = torch.nn.Identity()  # torchvision's starts at zero.
         unmerged = job.run.model.eval()(x := 255 * torch.rand(4, 3, 8, 8).to(device))
-        job.run.merge()
+        job.learner.merge()
     torch.testing.assert_close(job.run.model(x), unmerged, atol=1e-3, rtol=1e-3)
     assert not any("lora" in name for name in job.run.model.state_dict())
 
@@ -107,7 +107,9 @@ def test_every_adapter_trains_where_weights_are_read_directly(name):
 def test_miro_holds_the_frozen_weights_once():
     with job_for("miro") as job:
         frozen = {id(weight) for weight in job.run.model.parameters() if not weight.requires_grad}
-        own = [name for name, weight in job.run.method.oracle.named_parameters() if id(weight) not in frozen]
+        own = [
+            name for name, weight in job.learner.trainer.method.oracle.named_parameters() if id(weight) not in frozen
+        ]
     assert frozen and own and all("lora_" in name for name in own)
 
 

@@ -12,8 +12,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 
 import fastdg
 from fastdg import ERM, MatchDG, fit
-from fastdg.train.run import Run
 from fastdg.train.selection import Selection
+from fastdg.train.trainer import Trainer
 
 COSINE = [0.5, 1, *((1 + math.cos(math.pi * step / 38)) / 2 for step in range(38))]
 
@@ -129,7 +129,7 @@ def test_swad_is_the_mean_over_the_steps_that_the_paper_names(data, monkeypatch,
     losses, weights = losses + [9] * (50 - len(losses)), {}  # There are 100 steps, so a look follows every second one.
     first, last, ending = valley(losses)
     assert (first, last) == looks
-    monkeypatch.setattr(Run, "_validation_loss", lambda run: losses[len(weights) // 2 - 1])
+    monkeypatch.setattr(Trainer, "_validation_loss", lambda run: losses[len(weights) // 2 - 1])
     model = fastdg.Classifier(nn.Identity(), nn.Linear(8, 3)).double()
 
     def note(take_step, stage, step):
@@ -153,7 +153,7 @@ def test_swad_is_the_mean_over_the_steps_that_the_paper_names(data, monkeypatch,
 
 def test_swad_looks_at_the_live_models_loss_on_the_validation_data(data, make_model, monkeypatch):
     train, val = data.split(["art"])
-    model, real, pairs = make_model(), Run._validation_loss, []
+    model, real, pairs = make_model(), Trainer._validation_loss, []
 
     def both(run):
         loss = real(run)
@@ -162,7 +162,7 @@ def test_swad_looks_at_the_live_models_loss_on_the_validation_data(data, make_mo
         model.train()
         return loss
 
-    monkeypatch.setattr(Run, "_validation_loss", both)
+    monkeypatch.setattr(Trainer, "_validation_loss", both)
     fit(model, train, ERM(), 1, val=val, average_weights="swad", device="cpu")
     assert len(pairs) == 2 and all(loss == pytest.approx(plain, rel=1e-5) for loss, plain in pairs)
     with pytest.raises(ValueError, match="swad needs validation data"):

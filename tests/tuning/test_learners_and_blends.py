@@ -18,7 +18,7 @@ from fastdg.learners.folds import FORWARD, folds_of
 from fastdg.models.trees import Trees
 from fastdg.tuning import backbones
 from fastdg.tuning.budget import Budget
-from fastdg.tuning.work import Outline
+from fastdg.tuning.outlines import Outline
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastdg.predicting.predictor.InputWarning")
 SEARCH = "search --data t.csv --test-domains d --jobs 1 --device cpu"

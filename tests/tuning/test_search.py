@@ -13,7 +13,7 @@ import fastdg
 from fastdg._shared import _digest
 from fastdg.cli import main
 from fastdg.experiment import recipes
-from fastdg.learners.folds import domain_groups
+from fastdg.train.held_out import domain_groups
 from fastdg.tuning import tasks, work
 
 FAULTY = """

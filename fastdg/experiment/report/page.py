@@ -7,13 +7,14 @@ import torch
 import torch.nn.functional as F
 
 from fastdg._shared._random import generator_for
+from fastdg.encoding.encoder import state_of
 from fastdg.experiment.columns import profile_notes, profile_table
 from fastdg.experiment.evidence import wilson
 from fastdg.experiment.figures import beside_the_guess, title_of, written
 from fastdg.experiment.report.rendering import render
-from fastdg.objectives import OBJECTIVES, merit
+from fastdg.learners import Learner
+from fastdg.objectives import merit
 from fastdg.train.evaluation import Observed
-from fastdg.train.run import Run
 
 SPLITS = {"test": "test", "val": "validation", "train": "training"}
 HEADLINE = {
@@ -35,15 +36,10 @@ MOST_CLASSES, MOST_DOMAINS, POINTS = 30, 12, 600  # in the confusion matrix; of 
 
 
 def run_page(
-    run: Run,
-    results: dict[str, Any],
-    evidence: dict[str, Any],
-    seen: Observed,
-    preprocessing: dict[str, Any],
-    roles: dict[str, str],
+    learner: Learner, observed: dict[str, Observed], results: dict[str, Any], evidence: dict[str, Any], seen: Observed
 ) -> str:
-    config, classifies = results["config"], run.data.objective == "classification"
-    metric = OBJECTIVES[run.data.objective].metrics[0]
+    config, task, trainer = results["config"], learner.task, learner.trainer
+    classifies, metric = task.train.goal.has_classes, task.train.goal.metrics[0]
     select, guesses = config["select"], results["constant_guess"]
     headline = {
         f"{word} {title_of(select)}{beside_the_guess(guesses[split].get(select), select)}": written(select, value)
@@ -52,10 +48,11 @@ def run_page(
     }
     return render(
         "run.html",
-        title=f"{config['method']} on {config['data']}" + (f" ({config['tag']})" if config["tag"] else ""),
+        title=f"{config['method'] if trainer else learner.title} on {config['data']}"
+        + (f" ({config['tag']})" if config["tag"] else ""),
         headline=headline
         | {name: written(key, results[key]) for key, name in HEADLINE.items() if results.get(key) is not None},
-        columns=results["columns"] and profile_table(results["columns"], roles),
+        columns=results["columns"] and profile_table(results["columns"], task.columns),
         notes=profile_notes(results["columns"]),
         warnings=results["warnings"],
         metric=metric,
@@ -64,10 +61,10 @@ def run_page(
         },
         evidence=evidence,
         kept=results["best_epoch"],
-        stages=_curves(run.history, results["best_epoch"]),
+        stages=trainer and _curves(trainer.history, results["best_epoch"]),
         confusion=_confusion(seen) if classifies else None,
-        features=_features(run.observed) if classifies else None,
-        sections=run.method.report(preprocessing),
+        features=_features(observed) if classifies else None,
+        sections=trainer.method.report(state_of(task.encoder)) if trainer else {},
         measures=_measures(results) if classifies else None,
         settings={name: value for name, value in (config | results["backends"]).items() if value is not None},
     )

@@ -1,83 +1,91 @@
-"""Answers for rows of domains that a model had not seen, and what is fitted on them: weights, calibration, a threshold.
+"""Holding rows out, and joining and calibrating the answers for them. Every choice that a learner makes rests on this.
 
 A blend's outputs are `centre + sum(weight * (member's - centre))`. Calibration is the same, for one member.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fastdg._shared._random import generator_for
 from fastdg.data.dataset import DomainDataset
-from fastdg.objectives import CLASSIFICATION, OBJECTIVES, has_rare_classes
+from fastdg.data.sampling import hold_out
+from fastdg.objectives import CLASSIFICATION
 from fastdg.train.evaluation import Observed
 
+MOST_FOLDS = 5
 MOST_VALUES = 1 << 18  # of each member's outputs, on which weights are fitted
 LEAST_TOTAL, MOST_WEIGHT, LEAST_SHARE = 0.05, 4.0, 0.05
 EVENNESS = 0.01  # A few domains are a noisy judge, so uneven weights cost this share of the loss.
-MOST_ERRORS = 2000  # that are kept with a model
-SUREST = 30.0  # logits; a member's log-probability is floored here
 
 
-def outputs_of(seen: Observed) -> Tensor:
-    return (
-        seen.predictions[:, 2:].clamp(min=-SUREST) if seen.data.objective == CLASSIFICATION.name else seen.predictions
+def held_out_masks(data: DomainDataset, folds: int) -> list[tuple[Tensor, Tensor]]:
+    """Of what trains and what is held out, in a learner's own folds."""
+    pairs = ((train, held) for train, held in fold_masks(data, folds) if held.any() and train.any())
+    return [(train if data.units_bind_inner_folds else ~held, held) for train, held in pairs]
+
+
+def fold_masks(data: DomainDataset, folds: int) -> list[tuple[Tensor, Tensor]]:
+    """Masks of what trains and of what is held out: whole domains, unless they make only one group."""
+    if len(groups := domain_groups(data, folds)) == 1:
+        held = torch.isin(data.positions, hold_out(data, 0.25, generator_for("folds"))[1].positions)
+        return [(~held, held)]
+    by_domain = torch.stack([data.in_domains(names) for names in groups]).byte().argmax(0)
+    by_unit = _home_folds(data, by_domain)
+    return [((by_domain != n) & (by_unit != n), (by_domain == n) & (by_unit == n)) for n in range(len(groups))]
+
+
+def _home_folds(data: DomainDataset, by_domain: Tensor) -> Tensor:
+    """A unit that lies in several folds' domains is scored in one of them, which then trains on none of its samples."""
+    if data.units is None:
+        return by_domain
+    order = torch.randperm(len(data), generator=generator_for("homes"))
+    last = order.new_zeros(int(data.units.max()) + 1).scatter_reduce(
+        0, data.units[order], torch.arange(len(data)), "amax"
     )
+    return by_domain[order[last[data.units]]]
 
 
-def centre_of(train: DomainDataset) -> Tensor:
-    """Where outputs shrink to. Among common classes that is no preference, so that calibration changes no class."""
-    constant = OBJECTIVES[train.objective].constant(train.labels, len(train.classes)).double()
-    if train.objective == CLASSIFICATION.name:
-        return (
-            constant.log_softmax(0).clamp(min=-SUREST) if has_rare_classes(train.labels) else torch.zeros_like(constant)
-        )
-    return constant.logit(1e-4) if train.objective == "multilabel" else constant
+def domain_groups(data: DomainDataset, folds: int = MOST_FOLDS) -> list[Any]:
+    """Domains' names, in groups of about equal size."""
+    present, sizes = data.domains.unique(return_counts=True)
+    groups: list[set[Any]] = [set() for _ in range(min(folds, len(present)))]
+    totals = [0] * len(groups)
+    for place in sizes.argsort(descending=True, stable=True).tolist():
+        smallest = totals.index(min(totals))
+        groups[smallest].add(data.domain_names[present[place]])
+        totals[smallest] += int(sizes[place])
+    return groups
 
 
-def class_offsets(train: DomainDataset, select: str | None, threshold: float | None = None) -> Tensor | None:
-    """A rare class is named once it is likelier than it is in general, unless plain accuracy was asked for."""
-    if train.objective != CLASSIFICATION.name:
-        return None
-    counts = train.labels.bincount(minlength=len(train.classes))
-    if threshold is not None:
-        return torch.zeros(2).index_fill(0, counts.argmin(), float(np.log((1 - threshold) / threshold)))
-    if select in ("accuracy", "worst_domain_accuracy") or not has_rare_classes(train.labels):
-        return None
-    return (counts.max() / counts.where(counts > 0, counts.max())).log()
+class HeldOut(NamedTuple):
+    """Outputs for rows that their models had not seen."""
 
-
-def errors_of(outputs: Tensor, labels: Tensor, objective: str) -> Tensor:
-    """For `--coverage`, each column ascending: minus the logarithm of the truth's probability, or a target's error."""
-    if objective == CLASSIFICATION.name:
-        errors = -outputs.double().log_softmax(1).gather(1, labels[:, None])
-    elif objective == "regression":
-        errors = (outputs.double() - labels.reshape(outputs.shape)).abs()
-    else:
-        errors = torch.nn.functional.softplus(outputs.double() * (1 - 2 * labels.reshape(outputs.shape)))
-    places = torch.linspace(0, 1, min(len(errors), MOST_ERRORS), dtype=torch.float64)
-    some = errors[:: 1 + len(errors) // (1 << 20)]
-    return (
-        torch.stack([column.nanquantile(places, interpolation="nearest") for column in some.T], 1).nan_to_num().float()
-    )
-
-
-class Pool(NamedTuple):
     outputs: Tensor  # [members, rows, outputs]
     data: DomainDataset  # those rows
     centre: Tensor
+    folds: Tensor  # each row's
 
-    def at(self, rows: Tensor) -> "Pool":
-        return Pool(self.outputs[:, rows], self.data.subset(rows), self.centre)
+    def at(self, rows: Tensor) -> "HeldOut":
+        return HeldOut(self.outputs[:, rows], self.data.subset(rows), self.centre, self.folds[rows])
+
+    def calibrated(self) -> Tensor:
+        """Each fold's outputs, joined by weights that were fitted on the others, so that more members gain nothing."""
+        parts = self.folds if len(self.folds.unique()) > 1 else torch.arange(len(self.folds)) % 2
+        outputs = self.outputs.mean(0)
+        for part in parts.unique() if len(parts) > 1 else ():
+            outputs[parts == part] = self.at(parts == part).joined(self.at(parts != part).weights())
+        return outputs
 
     def joined(self, weights: Tensor) -> Tensor:
         return self.centre + (weights[:, None, None] * (self.outputs - self.centre)).sum(0)
 
     def losses(self, outputs: Tensor) -> Tensor:
         """Each row's. It is a proper score: the log loss, or the squared error."""
-        labels, objective = self.data.labels, OBJECTIVES[self.data.objective]
-        if self.data.objective == "regression" and outputs.shape[1] > 1:
+        labels, objective = self.data.labels, self.data.goal
+        if objective.has_units and outputs.shape[1] > 1:
             unit = labels.std(0, correction=0).clamp(min=1e-12)
             return objective.losses(outputs / unit, labels / unit)
         return objective.losses(outputs, labels)
@@ -122,8 +130,8 @@ class Pool(NamedTuple):
         return float(f"{float(candidates[merits.argmax()].sigmoid()):.3g}")
 
     def observed(self, outputs: Tensor, offsets: Tensor | None) -> Observed:
-        data, objective, nothing = self.data, OBJECTIVES[self.data.objective], torch.zeros(0, 0)
-        if objective is CLASSIFICATION:
+        data, objective, nothing = self.data, self.data.goal, torch.zeros(0, 0)
+        if objective.has_classes:
             chosen = (outputs if offsets is None else outputs + offsets).argmax(1)
             predictions = CLASSIFICATION.predictions(outputs, data.labels, True, chosen)
         else:
@@ -131,3 +139,7 @@ class Pool(NamedTuple):
         return Observed(
             data, predictions, float(self.losses(outputs).mean()), data.subset(torch.arange(0)), nothing, nothing
         )
+
+
+def fold_numbers(sizes: list[int]) -> Tensor:
+    return torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
