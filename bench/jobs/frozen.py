@@ -33,7 +33,7 @@ from fastdg.data.images import ImageFiles, is_image
 from fastdg.data.loading import Loader
 from fastdg.data.runtime import Runtime
 from fastdg.encoding.encoder import Context, Encoder
-from fastdg.encoding.frozen import ENGINES, FrozenEncoder
+from fastdg.encoding.frozen import FAST_COPIES, FrozenEncoder
 from fastdg.encoding.image import ImageEncoder
 from fastdg.encoding.text import FOR_ENGLISH, TextEncoder
 from fastdg.models.backbones import build_backbone
@@ -142,8 +142,8 @@ class Embedder:
         return features[:count]
 
     def precision(self) -> str:
-        (engine,) = ENGINES[self.frozen.network].values()
-        return str(engine.routes[0].dtype if engine.routes else torch.float32).removeprefix("torch.")
+        (fast,) = FAST_COPIES[self.frozen.network].values()
+        return str(fast.routes[0].dtype if fast.routes else torch.float32).removeprefix("torch.")
 
 
 def spread_images(args: argparse.Namespace, usual: int) -> list[str]:
@@ -251,11 +251,11 @@ def _beside_a_loop(ours: Embedder, work: str, rounds: int, resident: bool) -> Ro
         raise AssertionError(ours.context.notes[0])
     batches = partial(Loader(runtime.device, workers=0).in_order, data, runtime.inference_batch)
     exact = network(first := next(batches())).cpu()
-    (engine,) = ENGINES[network].values()
+    (fast,) = FAST_COPIES[network].values()
 
     def loop() -> None:
         inputs = [first] * -(-len(data) // len(exact)) if resident else batches()
-        torch.cat([(engine.fast or network)(x).clone() for x in inputs]).cpu()
+        torch.cat([(fast.fast or network)(x).clone() for x in inputs]).cpu()
 
     loop()
     peer = "One batch that is on the device" if resident else "Batches padded to their longest"

@@ -1,4 +1,4 @@
-"""How an image of any size becomes a square. predicting/pixels.py does the same inside an exported graph."""
+"""How an image of any size becomes a square. encoding/pixels.py does the same inside an exported graph."""
 
 from typing import NamedTuple
 

@@ -20,7 +20,7 @@ from fastdg.data.images import SizedImages, StoredImages
 from fastdg.data.rendering import random_views, read_ahead, rendered
 from fastdg.data.sampling import Steps, in_batches
 from fastdg.data.transfer import map_tensors, send, send_together, streamed, tensors_in
-from fastdg.data.workers import Crew, Inputs, Job, Reader, Workers, arrays_of, as_tensor, usable_cores
+from fastdg.data.workers import Crew, Inputs, Reader, ReadOrder, Workers, arrays_of, as_tensor, usable_cores
 from fastdg.mixing import mix_gather
 
 MOST_WORKERS = 8
@@ -124,11 +124,11 @@ class Loader:
                 yield self._rendered(images, source, *_places_in_x(data, pick), pick)
             return
         ahead, behind = tee(picks)
-        jobs = (_job(data, pick) for pick in ahead)
+        orders = (_job(data, pick) for pick in ahead)
         if cached is None:
-            batches = self._read(data.with_inputs(stored), jobs, alone)
+            batches = self._read(data.with_inputs(stored), orders, alone)
         else:
-            batches = read_ahead(cached.rows, (job.rows for job in jobs), pin=self.device.type == "cuda")
+            batches = read_ahead(cached.rows, (order.rows for order in orders), pin=self.device.type == "cuda")
         for source, pick in zip(streamed(batches, self.device), behind, strict=True):
             yield self._rendered(images, source, *_places_in_job(pick), pick)
 
@@ -174,7 +174,7 @@ class Loader:
         """Float64 is cast before it leaves the host: it is twice the bytes, and some devices refuse it."""
         return x.to(self.dtype) if x.dtype == torch.float64 and self.device.type != "cpu" else x
 
-    def _read(self, data: DomainDataset, jobs: Iterator[Job], alone: bool) -> Iterator[Inputs]:
+    def _read(self, data: DomainDataset, orders: Iterator[ReadOrder], alone: bool) -> Iterator[Inputs]:
         reader, idle = Reader(data.x, data.collate), list[Workers]()
         if wanted := self.workers > 0 and _arrays(data) is None:
             source = data.x.images if isinstance(data.x, StoredImages) else data.x  # Each loader wraps them anew.
@@ -182,11 +182,11 @@ class Loader:
         if idle:
             workers = idle.pop()
         elif alone or not wanted or _gives_cuda(reader, data):
-            yield from (map_tensors(self._narrowed, reader[job]) for job in jobs)
+            yield from (map_tensors(self._narrowed, reader[order]) for order in orders)
             return
         else:
             workers = Workers(reader, self.workers, pin=self.device.type == "cuda")
-        yield from (map_tensors(self._narrowed, batch) for batch in workers.read(jobs))
+        yield from (map_tensors(self._narrowed, batch) for batch in workers.read(orders))
         idle.append(workers)
 
     def _gathered(
@@ -268,9 +268,9 @@ def _usual_workers(device: torch.device) -> int:
     return 0 if device.type == "cpu" else max(0, min(MOST_WORKERS, spare))
 
 
-def _job(data: DomainDataset, pick: Pick) -> Job:
+def _job(data: DomainDataset, pick: Pick) -> ReadOrder:
     samples = pick.samples if pick.partners is None else torch.cat([pick.samples, pick.partners[pick.partners >= 0]])
-    return Job(data.positions[samples].numpy(), pick.seed)
+    return ReadOrder(data.positions[samples].numpy(), pick.seed)
 
 
 def _places_in_x(data: DomainDataset, pick: Pick) -> tuple[Tensor, Tensor | None]:
@@ -297,7 +297,7 @@ def _refusing_damaged(data: DomainDataset, picks: Iterable[Pick], faults: dict[i
 
 def _gives_cuda(reader: Reader, data: DomainDataset) -> bool:
     """A forked process cannot touch a GPU."""
-    return any(x.is_cuda for x in tensors_in(reader[Job(data.positions[:1].numpy(), None)]))
+    return any(x.is_cuda for x in tensors_in(reader[ReadOrder(data.positions[:1].numpy(), None)]))
 
 
 def _shared(x: Tensor | np.ndarray) -> Tensor | None:

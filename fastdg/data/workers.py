@@ -21,7 +21,7 @@ MOST_KEPT = 2  # data sets whose workers a lasting crew keeps
 SEEDING = Lock()  # Threads that seeded the global state at once would not put the caller's back.
 
 
-class Job(NamedTuple):
+class ReadOrder(NamedTuple):
     """One batch to read. Its rows are an array, since a tensor takes a file descriptor on its way to a worker."""
 
     rows: np.ndarray
@@ -51,33 +51,33 @@ def as_tensor(rows: Tensor | np.ndarray) -> Tensor:
 
 
 class Reader(Dataset[Inputs]):
-    """Gives a job's rows as they are stored."""
+    """Gives a order's rows as they are stored."""
 
     def __init__(self, x: Any, collate: Callable[[list[Any]], Inputs] | None) -> None:
         self.x, self.collate = x, collate
 
-    def __getitem__(self, job: Job) -> Inputs:
+    def __getitem__(self, order: ReadOrder) -> Inputs:
         if isinstance(self.x, LazyRows) and not self.collate:
-            return as_tensor(self.x[job.rows])
+            return as_tensor(self.x[order.rows])
         arrays = None if self.collate else arrays_of(self.x)
         if arrays is not None:  # A memory map reads only the rows that are asked for.
-            return tree_map(lambda array: as_tensor(array[job.rows]), arrays)
+            return tree_map(lambda array: as_tensor(array[order.rows]), arrays)
         # Whatever a Dataset draws depends on the batch alone: not on the number of workers, nor on a resume.
-        with SEEDING, seeded("load", int(job.rows[0]) if job.seed is None else job.seed):
-            read = self.x.augmented if job.seed is not None and hasattr(self.x, "augmented") else self.x.__getitem__
-            return (self.collate or _stack)([read(row) for row in job.rows.tolist()])
+        with SEEDING, seeded("load", int(order.rows[0]) if order.seed is None else order.seed):
+            read = self.x.augmented if order.seed is not None and hasattr(self.x, "augmented") else self.x.__getitem__
+            return (self.collate or _stack)([read(row) for row in order.rows.tolist()])
 
 
 class Workers:
     """Processes that read one `x`. They start at the first pass, serve one pass at a time, and end with this object."""
 
     def __init__(self, reader: Reader, count: int, pin: bool) -> None:
-        self.jobs = _Jobs()
+        self.orders = _Jobs()
         # With a generator of its own, the loader does not draw from the random state that dropout uses.
         self.loader = DataLoader(
             reader,
             batch_size=None,
-            sampler=self.jobs,
+            sampler=self.orders,
             num_workers=count,
             collate_fn=_as_it_is,
             pin_memory=pin,
@@ -85,29 +85,29 @@ class Workers:
             persistent_workers=True,
         )
 
-    def read(self, jobs: Iterator[Job]) -> Iterator[Inputs]:
-        self.jobs.current = jobs
+    def read(self, orders: Iterator[ReadOrder]) -> Iterator[Inputs]:
+        self.orders.current = orders
         return iter(self.loader)
 
 
 class Crew:
     """Workers that are between passes. A loader has a crew of its own, unless it is made `within` one.
 
-    That one outlasts the loader, so a search's folds and trials start no new processes. `jobs` such crews are at work
+    That one outlasts the loader, so a search's folds and trials start no new processes. `orders` such crews are at work
     on the machine, and share its cores.
     """
 
     current: ClassVar["Crew | None"] = None
 
-    def __init__(self, jobs: int = 1) -> None:
-        self.jobs = jobs
+    def __init__(self, orders: int = 1) -> None:
+        self.orders = orders
         self._idle: dict[tuple[int, ...], list[Workers]] = {}  # by the ids of what they read, and so keep alive
 
     def share_of(self, workers: int, on_cpu: bool) -> int:
-        """Where the jobs train on every core, a worker would only take time from them."""
-        if self.jobs == 1:
+        """Where the orders train on every core, a worker would only take time from them."""
+        if self.orders == 1:
             return workers
-        return max(0, min(workers // self.jobs, usable_cores() // self.jobs - 1 if on_cpu else workers))
+        return max(0, min(workers // self.orders, usable_cores() // self.orders - 1 if on_cpu else workers))
 
     def idle(self, *key: int) -> list[Workers]:
         self._idle[key] = found = self._idle.pop(key, [])
@@ -127,10 +127,10 @@ class Crew:
             Crew.current = before
 
 
-class _Jobs(Sampler[Job]):
-    current: Iterator[Job]
+class _Jobs(Sampler[ReadOrder]):
+    current: Iterator[ReadOrder]
 
-    def __iter__(self) -> Iterator[Job]:
+    def __iter__(self) -> Iterator[ReadOrder]:
         return self.current
 
 

@@ -1,19 +1,21 @@
 """Vectors, and images that come as arrays."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from fastdg._shared._errors import InputError
 from fastdg._shared._numeric import FAR_FROM_ZERO
-from fastdg.data.dataset import DomainDataset, LazyRows, is_sparse
+from fastdg.data.dataset import DomainDataset, LazyRows, is_sparse, unlabelled
 from fastdg.data.images import ImageFiles, SizedImages, as_input, damaged
 from fastdg.data.loading import input_shape
 from fastdg.encoding.encoder import Context, Encoder
+from fastdg.encoding.graph import REAL_ROWS, Check, Graph, evenly_spread
 from fastdg.models.backbones import is_file
 from fastdg.reading.new_inputs import NewInputs, read_images_or_arrays
 from fastdg.reading.task import Task
@@ -75,6 +77,15 @@ class ArrayEncoder(Encoder):
     def preprocess(self, inputs: Any, context: Context) -> Any:
         """Of one sample."""
         return super().preprocess([inputs], context)[0]
+
+    def graph(self, model: nn.Module, normalisation: dict[str, Any], source: Any) -> Graph:
+        graph, context = super().graph(model, normalisation, source), Context(later=True)
+        with suppress(InputError, OSError):  # It cannot be read as the training data was.
+            if source is not None and hasattr(x := self.read(source, context).x, "shape"):
+                rows = x[evenly_spread(x.shape[0], REAL_ROWS if x.ndim == 2 else 8)]
+                inputs = np.array(self.prepare(unlabelled(rows), context).x[:], np.float32, order="C")
+                graph.checks.append(Check({"x": torch.from_numpy(inputs)}, raw=rows, is_real=True))
+        return graph
 
     def _arranged(self, batch: Any) -> Any:
         for layout in (self.layout, "as_stored", "channels_last") if batch.ndim > 2 else ("as_stored",):

@@ -30,6 +30,7 @@ class CategoryEncoder(ColumnEncoder):
     """A 0 or a 1 for each of its `categories`. If there are `rare` ones too, then what each says of the label."""
 
     kind = "category"
+    is_ordered = False
 
     name: str
     categories: list[str]
@@ -105,6 +106,10 @@ class CategoryEncoder(ColumnEncoder):
     def forward(self, values: Tensor) -> Tensor:
         x = (values[:, None] == torch.arange(len(self.categories))).float()
         return torch.cat([x, self.lookup(values)], 1) if self.summaries else x
+
+    def comparable(self, table: Table, context: Context) -> NDArray[np.float64]:
+        places = self.values(table, context).numpy()
+        return np.where(places == len(self.categories + self.rare), np.nan, places)
 
     def known_strings(self) -> dict[str, int]:
         """A graph cannot fold case or parse a number, so it is given every likely spelling."""

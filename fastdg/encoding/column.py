@@ -1,10 +1,14 @@
 """`ColumnEncoder`: what every kind of column must say of itself."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from fastdg.data.dataset import DomainDataset
 from fastdg.encoding.encoder import Context, Encoder
 from fastdg.reading.table import Table
 
@@ -16,6 +20,8 @@ class ColumnEncoder(Encoder):
     """Python parses the cells into `values`, and torch does the rest, so that an exported graph can hold it."""
 
     name: str
+    joins_others: ClassVar[bool] = False  # It has no `name`: its `headers` are columns with encoders of their own.
+    is_ordered: ClassVar[bool] = True  # Its `comparable` numbers are, and do not merely name things.
 
     def headers(self) -> list[str]:
         return [self.name]
@@ -27,6 +33,20 @@ class ColumnEncoder(Encoder):
     def forward(self, values: Tensor) -> Tensor:
         """Float32 `[N, width]`."""
         raise NotImplementedError
+
+    def comparable(self, table: Table, context: Context) -> NDArray[np.float64]:
+        """One number for each cell, and NaN for a gap, to profile the column by. A text is known by its length."""
+        if (column := table[self.name]).cells.ndim > 1:
+            return np.asarray(column.cells[:, 0], np.float64)
+        return np.array([len(text) or np.nan for text in column.texts()], np.float64)
+
+    def readable(self, samples: DomainDataset, context: Context) -> DomainDataset:
+        """Without those that the request says to skip."""
+        return samples
+
+    def for_graph(self, gaps: list[str]) -> "ColumnEncoder":
+        """As a graph holds it, whose inputs still have these marks for gaps in them."""
+        return self
 
     def graph_inputs(self, table: Table, context: Context) -> dict[str, Tensor]:
         """What an exported graph takes for these cells, by the inputs' names."""
@@ -46,6 +66,10 @@ class ColumnEncoder(Encoder):
     def examples(self) -> list[str]:
         """Cells to check an export on, with awkward ones among them."""
         raise NotImplementedError
+
+    def examples_near(self, splits: Callable[[int], NDArray[np.float64]]) -> list[str]:
+        """The same, and if it can, cells that give its first features the values that `splits` has for each."""
+        return self.examples()
 
     def matrix(self, table: Table, context: Context) -> Tensor:
         values = self.values(table, context)

@@ -112,6 +112,9 @@ class DateEncoder(ColumnEncoder):
             parts.append(torch.where(gaps, 0.0, (waves * 4096).float().round() / 4096))
         return torch.cat(parts, 1)
 
+    def comparable(self, table: Table, context: Context) -> NDArray[np.float64]:
+        return self.values(table, context).numpy()
+
     def examples(self) -> list[str]:
         seconds = np.interp([0, 0.13, 0.5, 0.71, 1], [0, 1], self.span).astype("datetime64[s]")
         return [*map(str, seconds), ""]

@@ -5,18 +5,24 @@ from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fastdg._shared._errors import InputError
 from fastdg._shared._random import generator_for
 from fastdg.data.dataset import DomainDataset, unlabelled
 from fastdg.data.loading import Loader
 from fastdg.data.runtime import Runtime
+from fastdg.encoding.graph import Check, Graph, Inputs
 from fastdg.encoding.statistics import channel_statistics, vector_statistics
 from fastdg.models.backbones import about
+from fastdg.models.blueprint import Blueprint
+from fastdg.models.classifier import Classifier
 from fastdg.models.small import DIRECTLY_FITTED, WIDE
 from fastdg.reading.new_inputs import NewInputs
 from fastdg.reading.task import Request, Task
+
+# For an export. Each is a batch size and, for text, a number of tokens.
+TRACED, CHECKED = (2, 8), ((1, 512), (3, 1), (7, 13))
 
 
 @dataclass
@@ -78,6 +84,14 @@ class Encoder:
         """Those whose weights are saved with it."""
         return []
 
+    def first_stage(self, blueprint: Blueprint) -> tuple["Encoder", Blueprint]:
+        """Of a model with this blueprint: the encoder of its raw inputs, and the first network that those reach."""
+        return self, blueprint
+
+    def before(self, model: Classifier) -> Classifier:
+        """`model`, with what `embed` does in front of it."""
+        return model
+
     def preprocess(self, inputs: Any, context: Context) -> Any:
         """For a loaded model's `preprocess`."""
         prepared = self.prepare(unlabelled(self.read(inputs, context).x), context)
@@ -103,6 +117,10 @@ class Encoder:
         """By header, how each column of a table is understood."""
         return {}
 
+    def column_encoders(self) -> list[Any]:
+        """Each `ColumnEncoder` of a table, in the order of their features. Other inputs have none."""
+        return []
+
     def possible_inputs(self) -> float:
         """How many different samples there could be. Where they are few, equal ones are no copies."""
         return math.inf
@@ -111,7 +129,16 @@ class Encoder:
         """What a program must know to make an exported graph's inputs."""
         return {"preprocessing": state_of(self)}
 
-    def made_up(self, size: int, tokens: int, normalisation: dict[str, Any]) -> dict[str, Tensor]:
+    def graph(self, model: nn.Module, normalisation: dict[str, Any], source: Any) -> Graph:
+        """For export, of a `model` that takes what `prepare` gives. `source` has real rows, if it can still be read."""
+        traced, *batches = (self.made_up(*sizes, normalisation) for sizes in (TRACED, *CHECKED))
+        return Graph(model, traced, {name: {0: "batch"} for name in traced}, [*map(Check, batches)])
+
+    def sums_in_float32(self) -> bool:
+        """If so, another runtime may round its features otherwise."""
+        return False
+
+    def made_up(self, size: int, tokens: int, normalisation: dict[str, Any]) -> Inputs:
         """A random batch for an exported graph, on the scale of the training data."""
         along_channels = (-1,) + (1,) * (len(self.shape) - 1)
         mean, std = (torch.tensor(normalisation[name]).view(along_channels) for name in ("mean", "std"))

@@ -26,7 +26,7 @@ from fastdg.data.loading import Loader, is_rendered
 from fastdg.data.runtime import Runtime
 from fastdg.data.transfer import send_together
 from fastdg.encoding.encoder import Context, Encoder
-from fastdg.encoding.engine import Engine
+from fastdg.encoding.fast_copy import FastCopy
 from fastdg.encoding.feature_store import FeatureStore, Found, Rows
 from fastdg.encoding.feed import Feed, recipe_of
 from fastdg.models.backbones import is_file
@@ -47,7 +47,7 @@ LEAST_SAVED = 32  # new samples at `predict`, so that a server does not write to
 VERSION = 3  # Raise it when the same backbone would give other features for the same input.
 
 
-class Batch(NamedTuple):
+class _Inputs(NamedTuple):
     samples: list[int]
     inputs: Any  # on the device; any rows after the samples' only fill it up
 
@@ -72,20 +72,20 @@ def keys_of(data: DomainDataset, runtime: Runtime) -> list[str]:
 
 
 def features_of(
-    data: DomainDataset, network: nn.Module, engine: Engine, store: FeatureStore, context: Context, large: bool
+    data: DomainDataset, network: nn.Module, fast: FastCopy, store: FeatureStore, context: Context, large: bool
 ) -> Rows:
     """Float32 `[len(data), width]`, on every rank. Each embeds those of its share that `store` lacks."""
     runtime = context.runtime
     share = data.subset(runtime.ranks.share(len(data)))
     found: Found = {}
 
-    def computed(batches: Iterator[Batch], keys: list[str], most: int, check: Callable[[list[int]], None]) -> Found:
-        return _kept(_embedded(batches, network, engine, context), keys, most, check, store, context)
+    def computed(batches: Iterator[_Inputs], keys: list[str], most: int, check: Callable[[list[int]], None]) -> Found:
+        return _kept(_embedded(batches, network, fast, context), keys, most, check, store, context)
 
     if runtime.device.type == "cuda" and files_of(share) and share.x.cache is None:
         advice = "; --skip-bad-images leaves such files out" if context.opens_images else ""
         feed, size = Feed(share, store.index(), runtime, advice), runtime.inference_batch
-        batches = (Batch(samples, _filled(x, size, runtime, large)) for samples, x in feed.batches(size))
+        batches = (_Inputs(samples, _filled(x, size, runtime, large)) for samples, x in feed.batches(size))
         found, keys, stamps = computed(batches, feed.keys, len(share), lambda _: None), feed.keys, feed.stamps
     else:
         stamps = {file: decoded.stamp_of(file) for file in files_of(share)}
@@ -140,7 +140,7 @@ def _kept(
 
 
 def _embedded(
-    batches: Iterator[Batch], network: nn.Module, engine: Engine, context: Context
+    batches: Iterator[_Inputs], network: nn.Module, fast: FastCopy, context: Context
 ) -> Generator[tuple[list[int], Rows], None, None]:
     """Some samples at a time, with their features. A GPU computes while the host makes its next batches."""
     device, samples, outputs = context.runtime.device, list[int](), list[Tensor]()
@@ -148,9 +148,7 @@ def _embedded(
         return
     with held(network, device):
         for batch in chain([first], batches):
-            outputs.append(
-                engine(network, batch.inputs, len(batch.samples), context.notes).clone()
-            )  # A view keeps more.
+            outputs.append(fast(network, batch.inputs, len(batch.samples), context.notes).clone())  # A view keeps more.
             samples += batch.samples
             if device.type == "cpu" or len(outputs) == FETCH_BATCHES:
                 yield samples, torch.cat(outputs).cpu().numpy()
@@ -159,14 +157,14 @@ def _embedded(
             yield samples, torch.cat(outputs).cpu().numpy()
 
 
-def _batches(data: DomainDataset, runtime: Runtime, large: bool) -> Iterator[Batch]:
+def _batches(data: DomainDataset, runtime: Runtime, large: bool) -> Iterator[_Inputs]:
     """The loader sends images to a GPU as bytes, on a stream of their own, and reads ahead in threads or workers."""
     size, start = runtime.inference_batch, 0
     if runtime.device.type == "cpu":
         size = min(size, CPU_IMAGES * (torch.get_num_threads() if large else 1))
     with closing(Loader(runtime.device, workers=runtime.loader.workers)) as loader:
         for x in loader.in_order(data, size):
-            yield Batch(list(range(start, start := start + len(x))), _filled(x, size, runtime, large))
+            yield _Inputs(list(range(start, start := start + len(x))), _filled(x, size, runtime, large))
 
 
 def _filled(x: Tensor, size: int, runtime: Runtime, large: bool) -> Tensor:
@@ -174,7 +172,7 @@ def _filled(x: Tensor, size: int, runtime: Runtime, large: bool) -> Tensor:
     return torch.cat([x, x.new_zeros(spare, *x.shape[1:])]) if spare else x
 
 
-def _text_batches(data: DomainDataset, runtime: Runtime, large: bool) -> Iterator[Batch]:
+def _text_batches(data: DomainDataset, runtime: Runtime, large: bool) -> Iterator[_Inputs]:
     """Texts of like lengths go together. Each is tokenised once."""
     tokenise = data.collate
     assert isinstance(tokenise, Tokenise)
@@ -192,7 +190,7 @@ def _text_batches(data: DomainDataset, runtime: Runtime, large: bool) -> Iterato
     ):
         own = [ids.pop(sample) for sample in group]
         own += own[:1] * (_rows_for(len(group), size, runtime, large) - len(group))
-        yield Batch(group, send_together(tokenise.padded(own, length), runtime.device))
+        yield _Inputs(group, send_together(tokenise.padded(own, length), runtime.device))
 
 
 def _tokenised(texts: list[str], tokenise: Tokenise) -> Iterator[np.ndarray]:

@@ -22,7 +22,7 @@ from fastdg.data.images import SizedImages
 from fastdg.data.rendering import rendered
 from fastdg.data.runtime import Runtime
 from fastdg.data.transfer import streamed
-from fastdg.data.workers import Job, Reader, Workers, usable_cores
+from fastdg.data.workers import Reader, ReadOrder, Workers, usable_cores
 from fastdg.encoding.feature_store import Index
 
 # Pillow holds the GIL between its steps, so many threads in one process stall each other and the card's launches.
@@ -58,10 +58,10 @@ class _FileReader(Reader):
         super().__init__(images, None)
         self.recipe, self.cached, self.threads = recipe_of(images), cached, threads
 
-    def __getitem__(self, job: Job) -> _Block:
-        pixels = np.empty((len(job.rows), 3, self.x.side, self.x.side), np.uint8)
+    def __getitem__(self, order: ReadOrder) -> _Block:
+        pixels = np.empty((len(order.rows), 3, self.x.side, self.x.side), np.uint8)
         with ThreadPoolExecutor(self.threads) as pool:
-            files = list(pool.map(self._read, job.rows.tolist(), pixels))
+            files = list(pool.map(self._read, order.rows.tolist(), pixels))
         kept = [file.is_decoded for file in files]
         return _Block(files, torch.from_numpy(pixels if all(kept) else pixels[kept]))
 
@@ -127,15 +127,17 @@ class Feed:
 
     def _blocks(self, size: int) -> Generator[_Block, None, None]:
         rows, workers = self.data.positions.numpy(), self.runtime.loader.workers
-        jobs = (Job(rows[start : start + size], None) for start in range(0, len(rows), size))
+        orders = (ReadOrder(rows[start : start + size], None) for start in range(0, len(rows), size))
         if workers and len(rows) >= FOR_WORKERS:
-            yield from Workers(_FileReader(self.data.x, self.cached, THREADS_OF_A_WORKER), workers, pin=True).read(jobs)
+            yield from Workers(_FileReader(self.data.x, self.cached, THREADS_OF_A_WORKER), workers, pin=True).read(
+                orders
+            )
             return
         reader = _FileReader(self.data.x, self.cached, min(THREADS_ALONE, usable_cores()))
         reading: deque[Future[_Block]] = deque()
         with ThreadPoolExecutor(1) as pool:
-            for job in jobs:
-                reading.append(pool.submit(reader.__getitem__, job))
+            for order in orders:
+                reading.append(pool.submit(reader.__getitem__, order))
                 if len(reading) > AHEAD:
                     yield reading.popleft().result()
             while reading:

@@ -1,6 +1,8 @@
 """A frozen backbone, whose features stand for the inputs."""
 
+import copy
 import os
+from collections import OrderedDict
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
@@ -17,17 +19,18 @@ from fastdg._shared._threads import held
 from fastdg.data.dataset import DomainDataset
 from fastdg.data.runtime import is_large
 from fastdg.encoding.encoder import Context, Encoder, with_given
-from fastdg.encoding.engine import Engine, routes_on
+from fastdg.encoding.fast_copy import FastCopy, routes_on
 from fastdg.encoding.feature_store import FeatureStore
 from fastdg.encoding.features import backbone_digest, features_of, keys_of, plain_files
 from fastdg.models.backbones import about
 from fastdg.models.blueprint import Blueprint
+from fastdg.models.classifier import Classifier
 from fastdg.models.small import BUILT_IN
 from fastdg.reading.new_inputs import NewInputs
 
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 # By network, and then by device and exactness. They are kept out of the encoder, which must pickle.
-ENGINES: WeakKeyDictionary[nn.Module, dict[tuple[torch.device, bool], Engine]] = WeakKeyDictionary()
+FAST_COPIES: WeakKeyDictionary[nn.Module, dict[tuple[torch.device, bool], FastCopy]] = WeakKeyDictionary()
 
 
 @dataclass(kw_only=True)
@@ -110,13 +113,13 @@ class FrozenEncoder(Encoder):
         device, network = context.runtime.device, self.network
         large = len(self.inputs.shape) != 1 and is_large(network)
         exact = self.exact or context.exact
-        unused = Engine(device, routes_on(device, exact) if large else [])
-        engine = ENGINES.setdefault(network, {}).setdefault((device, exact), unused)
+        unused = FastCopy(device, routes_on(device, exact) if large else [])
+        fast = FAST_COPIES.setdefault(network, {}).setdefault((device, exact), unused)
         try:
-            rows = features_of(prepared, network, engine, self.store(context), context, large)
+            rows = features_of(prepared, network, fast, self.store(context), context, large)
         finally:
             if device.type != "cpu" and not context.later:  # Training needs the device's memory.
-                ENGINES.pop(network, None)
+                FAST_COPIES.pop(network, None)
                 network.cpu()
         if len(bad := np.flatnonzero(~np.isfinite(rows).all(1))):
             sample = int(prepared.positions[bad[0]])
@@ -124,6 +127,14 @@ class FrozenEncoder(Encoder):
         features = np.zeros((len(prepared.x), rows.shape[1]), np.float32)  # Rows that no part has stay untouched.
         features[prepared.positions.numpy()] = rows
         return prepared.with_inputs(features)
+
+    def first_stage(self, blueprint: Blueprint) -> tuple[Encoder, Blueprint]:
+        return self.inputs, self.blueprint
+
+    def before(self, model: Classifier) -> Classifier:
+        whole = copy.deepcopy(model)
+        whole.featurizer = nn.Sequential(OrderedDict(frozen=self.network, top=whole.featurizer)).eval()
+        return whole
 
     def networks(self) -> list[nn.Module]:
         return [self.network]

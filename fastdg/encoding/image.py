@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastdg._shared._random import generator_for
 from fastdg.data.dataset import DomainDataset
@@ -14,6 +14,8 @@ from fastdg.data.framing import Framing
 from fastdg.data.images import ImageFiles, SizedImages
 from fastdg.encoding.array import ArrayEncoder, without_damaged
 from fastdg.encoding.encoder import Context, Encoder, state_of
+from fastdg.encoding.graph import Graph
+from fastdg.encoding.pixels import FromDecoded
 from fastdg.models.backbones import about
 from fastdg.reading.task import Task
 
@@ -97,6 +99,13 @@ class ImageEncoder(ArrayEncoder):
     def for_export(self) -> dict[str, Any]:
         steps = {"any_size": True, "draft_size": self.draft_size, "pixel_range": self.pixel_range or SIXTEEN_BITS}
         return {"preprocessing": state_of(self) | steps}
+
+    def graph(self, model: nn.Module, normalisation: dict[str, Any], source: Any) -> Graph:
+        """Any size will do, and the usual one needs no resizing."""
+        whole = nn.Sequential(FromDecoded(self.framing, self.size, self.stored_size), model).eval()
+        graph = super().graph(whole, normalisation, None)
+        graph.axes["x"] |= {2: "height", 3: "width"}
+        return replace(graph, usual_shapes={"x": ["batch", *self.shape]})
 
     def made_up(self, size: int, tokens: int, normalisation: dict[str, Any]) -> dict[str, Tensor]:
         """Each batch size has another shape of image."""

@@ -75,6 +75,9 @@ class FingerprintEncoder(ColumnEncoder):
     def molecules(self, samples: DomainDataset, context: Context) -> DomainDataset:
         return MoleculeEncoder(column=self.name, radius=self.radius, bits=self.bits).prepare(samples, context)
 
+    def readable(self, samples: DomainDataset, context: Context) -> DomainDataset:
+        return self.molecules(samples, context).with_inputs_of(samples)
+
     def values(self, table: Table, context: Context) -> Tensor:
         return torch.from_numpy(self.molecules(unlabelled(table).subset(torch.arange(0)), context).x[:])
 

@@ -2,7 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -110,6 +111,30 @@ class NumberEncoder(ColumnEncoder):
         if self.categories:
             parts.append(values == torch.tensor([*map(float, self.categories)], dtype=values.dtype))
         return torch.cat([part.float() for part in parts], 1) if parts[1:] else parts[0].float()
+
+    def comparable(self, table: Table, context: Context) -> NDArray[np.float64]:
+        return self.values(table, context).double().numpy()
+
+    def for_graph(self, gaps: list[str]) -> "NumberEncoder":
+        return replace(self, marks=[*self.marks, *filter(math.isfinite, (number_in(gap, ".") for gap in gaps))])
+
+    def graph_inputs(self, table: Table, context: Context) -> dict[str, Tensor]:
+        return {self.name: replace(self, marks=[]).values(table, context)}
+
+    def in_graph(self, *inputs: Tensor) -> Tensor:
+        marks = torch.tensor([math.inf, -math.inf, *self.marks], dtype=torch.float64)
+        return self.forward(torch.where((inputs[0][:, None] == marks).any(1), torch.nan, inputs[0]))
+
+    def examples_near(self, splits: Callable[[int], NDArray[np.float64]]) -> list[str]:
+        """And those at and beside each of its marks and bounds."""
+        numbers = [*self.mean + self.scale * np.array([-400, -1.1, -0.3, 0.2, 0.9, 400, *splits(0)])]
+        if self.logarithm:
+            unit, _, _, mean, scale = self.logarithm
+            logs = mean + scale * splits(1)
+            numbers += [*self.origin + unit * np.sign(logs) * np.expm1(np.abs(logs))]
+        edges = np.array([*self.marks, *(self.bounds or ()), *(self.limits or ()), *map(float, self.categories)])
+        numbers += [*edges, *np.nextafter(edges, -np.inf), *np.nextafter(edges, np.inf)]
+        return [f"{100 * number:.15f}%" if self.percent else f"{number:.17e}" for number in numbers] + [""]
 
     def _is_ordinary(self, column: Column) -> bool:
         """Whether it has only numbers within training's range, which need none of the checks."""

@@ -26,6 +26,7 @@ class SentenceEncoder(ColumnEncoder):
     """Of all these columns' texts, joined."""
 
     kind = "sentences"
+    joins_others = True
 
     names: list[str]
     inputs: FrozenEncoder

@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,16 +18,18 @@ from fastdg.encoding.category import LONG_CODE, CategoryEncoder
 from fastdg.encoding.column import ColumnEncoder
 from fastdg.encoding.date import DateEncoder
 from fastdg.encoding.encoder import Context, Encoder, state_of
+from fastdg.encoding.graph import REAL_ROWS, Check, Graph, evenly_spread
 from fastdg.encoding.molecule import FingerprintEncoder
 from fastdg.encoding.number import NumberEncoder
-from fastdg.encoding.sentences import SentenceEncoder
+from fastdg.encoding.sentences import TOKENS, SentenceEncoder
 from fastdg.encoding.statistics import OTHER_UNITS
+from fastdg.encoding.table_graph import FromColumns, made_up_rows
 from fastdg.encoding.vector import VectorEncoder
 from fastdg.encoding.words import WordsEncoder, words_of
 from fastdg.models.small import WIDE
 from fastdg.reading.cells import Cells, Column, word_in
 from fastdg.reading.new_inputs import NewInputs, read_columns
-from fastdg.reading.table import key_of
+from fastdg.reading.table import Table, key_of
 from fastdg.reading.task import Task
 
 OF_CODES = re.compile(r"(?i)(.*[\W_])?(zip|(zip|post|postal)?[ _]?code|plz|fips|icd\d*)")  # a header
@@ -78,15 +81,15 @@ class TableEncoder(Encoder):
         later = read_columns(inputs, self.headers(), context.request, context.notes)
         if not any(self.gaps):
             return later
-        decimals = {one.name: getattr(one, "decimal", None) for one in self.columns if one.kind != "sentences"}
+        decimals = {one.name: getattr(one, "decimal", None) for one in self.columns if not one.joins_others}
         columns = [
             later.x[name].without(self.gaps, context.request.decimal or decimals[name] or ".") for name in decimals
         ]
         return later._replace(x=replace(later.x, columns=columns))
 
     def prepare(self, samples: DomainDataset, context: Context) -> DomainDataset:
-        for column in (column for column in self.columns if isinstance(column, FingerprintEncoder)):
-            samples = column.molecules(samples, context).with_inputs_of(samples)  # without those that are skipped
+        for column in self.columns:
+            samples = column.readable(samples, context)
         return samples.with_inputs(torch.cat([column.matrix(samples.x, context) for column in self.columns], 1).numpy())
 
     def unembedded(self, samples: DomainDataset, context: Context) -> int:
@@ -107,14 +110,37 @@ class TableEncoder(Encoder):
 
     def for_export(self) -> dict[str, Any]:
         """Only what is needed to make the inputs."""
-        states = (state_of(column) for column in self.columns if column.kind != "sentences")
+        states = (state_of(column) for column in self.columns if not column.joins_others)
         columns = [{key: state[key] for key in FOR_INPUTS.split() if key in state} for state in states]
         about = {key: value for column in self.columns for key, value in column.for_export().items()}
         return {"preprocessing": {"kind": self.kind, "columns": columns}} | about
 
+    def graph(self, model: nn.Module, normalisation: dict[str, Any], source: Any) -> Graph:
+        module = FromColumns([one.for_graph(self.gaps) for one in self.columns], model)
+        strings = {column.name: known for column in self.columns if (known := column.known_strings())}
+
+        def check(rows: Table, is_real: bool = False) -> Check:
+            return Check(module.inputs_for(rows), {name: rows[name].texts() for name in strings}, rows, is_real)
+
+        checks = [check((made_up := made_up_rows(self.columns, model)).at([0])), check(made_up)]
+        with suppress(InputError, OSError):  # It cannot be read as the training data was.
+            if len(real := self.read("" if source is None else source, Context(later=True)).x):
+                checks.append(check(real.at(evenly_spread(len(real), REAL_ROWS)), is_real=True))
+        traced = module.inputs_for(made_up_rows(self.columns))
+        axes = {name: {0: "batch"} for name in traced}
+        for name in (name for name, x in traced.items() if x.dim() == 2 and not x.is_floating_point()):
+            axes[name][1] = "tokens" if name in TOKENS else f"terms of {name}"
+        return Graph(module.eval().requires_grad_(False), traced, axes, checks, strings)
+
+    def sums_in_float32(self) -> bool:
+        return any(column.sums_in_float32() for column in self.columns)
+
+    def column_encoders(self) -> list[ColumnEncoder]:
+        return self.columns
+
     def in_words(self) -> dict[str, str]:
         result: dict[str, str] = {}
-        for column in sorted(self.columns, key=lambda column: column.kind == "sentences"):
+        for column in sorted(self.columns, key=lambda column: column.joins_others):
             for header, words in column.in_words().items():
                 result[header] = f"{result[header]}, and {words}" if header in result else words
         return result

@@ -1,17 +1,18 @@
 """Text, as a Hugging Face model's tokens."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastdg._shared._errors import InputError
 from fastdg._shared._random import generator_for
 from fastdg.data.dataset import DomainDataset
 from fastdg.encoding.encoder import Context, Encoder
+from fastdg.encoding.graph import Graph
 from fastdg.models.huggingface import Files, Tokenise, is_hugging_face, tokeniser_files
 from fastdg.reading.new_inputs import NewInputs, read_columns
 from fastdg.reading.task import Task
@@ -35,6 +36,18 @@ def encoder_for(texts: list[str]) -> str:
 def _is_in_another_script(text: str) -> bool:
     letters = [letter for letter in text[:200] if letter.isalpha()]
     return sum(not letter.isascii() for letter in letters) > len(letters) / 5
+
+
+class _TakingTokens(nn.Module):
+    """A text model whose inputs are two tensors, where its own is a dictionary."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        outputs: Tensor = self.model({"input_ids": input_ids, "attention_mask": attention_mask})
+        return outputs
 
 
 @dataclass(kw_only=True)
@@ -82,6 +95,10 @@ class TextEncoder(Encoder):
         if not hasattr(self.tokenise.tokeniser, "backend_tokenizer"):  # It is in Python, so only transformers runs it.
             return {"preprocessing": steps, "tokenizer_files": self.files}
         return {"preprocessing": steps, "tokenizer": self.tokenise.as_json()}
+
+    def graph(self, model: nn.Module, normalisation: dict[str, Any], source: Any) -> Graph:
+        graph = super().graph(_TakingTokens(model).eval(), normalisation, source)
+        return replace(graph, axes={name: free | {1: "tokens"} for name, free in graph.axes.items()})
 
     def made_up(self, size: int, tokens: int, normalisation: dict[str, Any]) -> dict[str, Tensor]:
         """The texts differ in length, so that some are padded."""

@@ -96,6 +96,9 @@ class WordsEncoder(ColumnEncoder):
         some = [self.terms[:3], *(self.terms[start::7][: 3 * start] for start in range(7)), ["xyzzy"]]
         return [str(terms) if self.tags else " ".join(terms) for terms in some]
 
+    def sums_in_float32(self) -> bool:
+        return self.precision == "float32"
+
     def for_export(self) -> dict[str, Any]:
         return {"words": {"pattern": WORD.pattern, "most": MOST_WORDS}}
 

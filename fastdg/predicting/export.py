@@ -8,29 +8,21 @@ from io import StringIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from fastdg._shared._errors import InputError
-from fastdg.data.dataset import unlabelled
-from fastdg.encoding.encoder import Context, Encoder
-from fastdg.encoding.image import ImageEncoder
-from fastdg.encoding.sentences import TOKENS
-from fastdg.encoding.table import TableEncoder
+from fastdg.encoding.encoder import Encoder
+from fastdg.encoding.graph import Check, Graph, Inputs, Texts
 from fastdg.models import Classifier
 from fastdg.models.blueprint import Blueprint, Frozen
 from fastdg.models.trees import Trees
+from fastdg.objectives import OBJECTIVES
 from fastdg.outputs import is_export, replacing, require_replaceable, with_parents
-from fastdg.predicting.columns import REAL_ROWS, FromColumns, inputs_of, made_up_rows, real_rows
-from fastdg.predicting.formats import FORMATS, Axes, Inputs, Texts
-from fastdg.predicting.pixels import FromDecoded
+from fastdg.predicting.formats import FORMATS
 
 FORMAT_VERSION = 3  # of the metadata
-# Each is a batch size and, for text, a number of tokens.
-TRACED = (2, 8)
-CHECKED = ((1, 512), (3, 1), (7, 13))
 # Of a row's largest logit, or of a regression's deviation. Two runtimes' sums part further in a deep backbone.
 TOLERANCE, DEEP_TOLERANCE = 1e-4, 1e-3
 ON_A_THRESHOLD = 0.03  # of the rows, whose float32 features another runtime may send down the other side of a split
@@ -44,18 +36,6 @@ class Checked(NamedTuple):
     real_rows: int  # among those batches
 
 
-class _TakingTokens(nn.Module):
-    """A text model whose inputs are two tensors, where its own is a dictionary."""
-
-    def __init__(self, model: Classifier) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        outputs: Tensor = self.model({"input_ids": input_ids, "attention_mask": attention_mask})
-        return outputs
-
-
 class _InFloat64(nn.Module):
     """A regression's output has one type, whatever its target."""
 
@@ -66,15 +46,6 @@ class _InFloat64(nn.Module):
     def forward(self, *inputs: Tensor) -> Tensor:
         outputs: Tensor = self.model(*inputs)
         return outputs.double()
-
-
-class _Graph(NamedTuple):
-    module: nn.Module
-    traced: Inputs  # made up, since a file may keep them
-    axes: Axes
-    checks: list[tuple[Inputs, Texts, Tensor]]  # each with the outputs that are expected
-    strings: dict[str, dict[str, int]]
-    real_rows: int = 0
 
 
 def export(
@@ -95,17 +66,14 @@ def export(
     file_format, metadata = FORMATS[format_name], encoder.for_export()
     _keep_what_predicts(model.cpu())
     with torch.no_grad():
-        if isinstance(encoder, TableEncoder):
-            graph = _of_table(model, encoder, source, predict)
-        else:
-            graph = _with_real_rows(_of(model, encoder, blueprint), encoder, source, predict)
-    if objective == "regression":
-        graph = graph._replace(module=_InFloat64(graph.module).eval())
+        graph = encoder.graph(model, blueprint.normalisation, source)
+        wanted = [graph.module(*one.inputs.values()) if one.raw is None else predict(one.raw) for one in graph.checks]
+    graph.module = (_InFloat64(graph.module) if OBJECTIVES[objective].has_units else graph.module).cpu().eval()
     file_format.require(sum(weight.nbytes for weight in graph.module.state_dict().values()))
-    if not all(expected.isfinite().all() for *_, expected in graph.checks):
+    if not all(expected.isfinite().all() for expected in wanted):
         raise InputError("the model gives NaN or infinity, so it is not exported")
     metadata |= {"format_version": FORMAT_VERSION, "objective": objective, "classes": model.classes}
-    metadata["inputs"] = {name: _described(name, graph, encoder) for name in graph.traced}
+    metadata["inputs"] = {name: _described(name, graph) for name in graph.traced}
     if hasattr(model, "class_offsets"):
         metadata["class_offsets"] = model.get_buffer("class_offsets").tolist()
     if graph.strings:
@@ -114,11 +82,12 @@ def export(
     with _quietly(f"{blueprint.backbone} cannot be exported as {format_name}"):
         contents = file_format.write(_trace(graph), graph.axes, metadata)
         run = file_format.open(contents)
-    difference = max(_difference(run, *check, model, encoder) for check in graph.checks)
+    difference = max(_difference(run, *pair, model, encoder) for pair in zip(graph.checks, wanted, strict=True))
     require_replaceable(out, "an earlier export", is_export)
     with with_parents(out), replacing(out) as file:
         file.write(contents)
-    return Checked([len(expected) for *_, expected in graph.checks], difference, graph.real_rows)
+    sizes = [*map(len, wanted)]
+    return Checked(sizes, difference, sum(n for n, check in zip(sizes, graph.checks, strict=True) if check.is_real))
 
 
 def _format_for(out: Path, asked: str | None) -> str:
@@ -145,57 +114,13 @@ def _keep_what_predicts(model: Classifier) -> None:
     model.requires_grad_(False)
 
 
-def _of(model: Classifier, encoder: Encoder, blueprint: Blueprint) -> _Graph:
-    traced, *batches = (encoder.made_up(*sizes, blueprint.normalisation) for sizes in (TRACED, *CHECKED))
-    module: nn.Module = model
-    free = {0: "batch"}
-    if isinstance(encoder, ImageEncoder):
-        module, free = nn.Sequential(FromDecoded(encoder), model).eval(), {0: "batch", 2: "height", 3: "width"}
-    elif "x" not in traced:
-        module, free = _TakingTokens(model).eval(), {0: "batch", 1: "tokens"}
-    checks = [(inputs, Texts(), module(*inputs.values())) for inputs in batches]
-    return _Graph(module, traced, dict.fromkeys(traced, free), checks, {})
-
-
-def _with_real_rows(graph: _Graph, encoder: Encoder, source: Any, predict: Predict) -> _Graph:
-    """Of a model of arrays, if `source` can be read as its training data was."""
-    if encoder.kind != "array" or source is None:
-        return graph
-    try:
-        x = encoder.read(source, context := Context(later=True)).x
-        if not hasattr(x, "shape"):
-            return graph
-        rows = x[np.unique(np.linspace(0, x.shape[0] - 1, REAL_ROWS if x.ndim == 2 else 8).astype(int))]
-        inputs = torch.from_numpy(np.array(encoder.prepare(unlabelled(rows), context).x[:], np.float32, order="C"))
-    except (InputError, OSError):
-        return graph
-    return graph._replace(checks=[*graph.checks, ({"x": inputs}, Texts(), predict(rows))], real_rows=len(inputs))
-
-
-def _of_table(model: Classifier, encoder: TableEncoder, source: Any, predict: Predict) -> _Graph:
-    made_up, real = made_up_rows(encoder, model), real_rows(encoder, source)
-    strings = {column.name: known for column in encoder.columns if (known := column.known_strings())}
-    checks = [
-        (inputs_of(encoder, rows), {name: rows[name].texts() for name in strings}, predict(rows))
-        for rows in filter(None, (made_up.at([0]), made_up, real))
-    ]
-    module = FromColumns(encoder, model).cpu().eval().requires_grad_(False)
-    traced = inputs_of(encoder, made_up_rows(encoder))
-    axes = {name: {0: "batch"} for name in traced}
-    for name in (name for name, x in traced.items() if x.dim() == 2 and not x.is_floating_point()):
-        axes[name][1] = "tokens" if name in TOKENS else f"terms of {name}"
-    return _Graph(module, traced, axes, checks, strings, len(real or ()))
-
-
-def _described(name: str, graph: _Graph, encoder: Encoder) -> dict[str, object]:
+def _described(name: str, graph: Graph) -> dict[str, object]:
     x = graph.traced[name]
-    shape = [graph.axes[name].get(axis, length) for axis, length in enumerate(x.shape)]
-    if isinstance(encoder, ImageEncoder):  # Any size will do, and this one needs no resizing.
-        shape = ["batch", *encoder.shape]
+    shape = graph.usual_shapes.get(name) or [graph.axes[name].get(axis, size) for axis, size in enumerate(x.shape)]
     return {"dtype": str(x.dtype).removeprefix("torch."), "shape": shape}
 
 
-def _trace(graph: _Graph) -> ExportedProgram:
+def _trace(graph: Graph) -> ExportedProgram:
     shapes = torch.export.ShapesCollection()
     for name, x in graph.traced.items():
         shapes[x] = dict.fromkeys(graph.axes[name], Dim.DYNAMIC)
@@ -203,16 +128,11 @@ def _trace(graph: _Graph) -> ExportedProgram:
 
 
 def _difference(
-    run: Callable[[Inputs, Texts], Tensor],
-    inputs: Inputs,
-    texts: Texts,
-    expected: Tensor,
-    model: Classifier,
-    encoder: Encoder,
+    run: Callable[[Inputs, Texts], Tensor], check: Check, expected: Tensor, model: Classifier, encoder: Encoder
 ) -> float:
     failure = f"the export was not kept: for a batch of {len(expected)}, it"
     with _quietly(f"{failure} fails"), torch.no_grad():
-        found = run(inputs, texts)
+        found = run(check.inputs, check.texts)
     if found.shape != expected.shape:
         raise InputError(f"{failure} gives the shape {list(found.shape)}, and the model {list(expected.shape)}")
     mean, deviation = model.get_buffer("label_scaling") if hasattr(model, "label_scaling") else (0, 1)
@@ -220,11 +140,9 @@ def _difference(
     rounding = 4 * torch.finfo(expected.dtype).eps * expected.abs()  # A target's mean may dwarf its deviation.
     parts = [*model.modules(), *encoder.networks()]
     is_frozen, has_trees = (any(isinstance(part, kind) for part in parts) for kind in (Frozen, Trees))
-    columns = encoder.columns if isinstance(encoder, TableEncoder) else []
-    has_float32_sums = is_frozen or any(one.kind == "words" and vars(one)["precision"] == "float32" for one in columns)
     tolerance = DEEP_TOLERANCE if is_frozen or len(encoder.shape) != 1 else TOLERANCE
     errors = (found - expected).abs()
-    allowed = round(ON_A_THRESHOLD * len(errors)) if has_trees and has_float32_sums else 0
+    allowed = round(ON_A_THRESHOLD * len(errors)) if has_trees and (is_frozen or encoder.sums_in_float32()) else 0
     if (~(errors <= tolerance * scale + rounding)).any(1).sum() > allowed:
         raise InputError(f"{failure} differs from the model by {float(errors.max()):.3g}")
     return float(errors.max())

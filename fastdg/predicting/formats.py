@@ -12,11 +12,9 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from fastdg._shared._errors import InputError
+from fastdg.encoding.graph import Axes, Inputs, Texts
+from fastdg.objectives import OBJECTIVES, Objective
 
-Inputs = dict[str, Tensor]  # by the names that the file gives them, in its order
-Axes = dict[str, dict[int, str]]  # of each input, those that may have any length, with their names
-Texts = dict[str, list[str]]  # the cells of those inputs that a format may take as strings
-PROBABILITIES = {"classification": "Softmax", "multilabel": "Sigmoid"}
 METADATA_FILE = "fastdg.json"  # in a .pt2
 ONNX_BYTES = 2**31  # Protocol Buffers' limit for one file
 
@@ -53,7 +51,7 @@ class Onnx:
         model = compose.add_prefix(converted.model_proto, "fastdg/", rename_functions=False, inplace=True)
         strings = metadata.pop("strings", {})
         _name_inputs(model, axes, strings)
-        _name_outputs(model.graph, metadata["objective"], axes)
+        _name_outputs(model.graph, OBJECTIVES[metadata["objective"]], axes)
         metadata["inputs"] |= {name: {"dtype": "string", "shape": ["batch"]} for name in strings}
         helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
         return bytes(model.SerializeToString())
@@ -90,13 +88,13 @@ def _name_inputs(model: Any, axes: Axes, strings: dict[str, dict[str, int]]) -> 
         model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 2))
 
 
-def _name_outputs(graph: Any, objective: str, taken: Axes) -> None:
+def _name_outputs(graph: Any, objective: Objective, taken: Axes) -> None:
     from onnx import helper
 
     inner = graph.output.pop()
     inner.type.tensor_type.shape.dim[0].dim_param = "batch"
-    ops = {"logits": "Identity", "probabilities": PROBABILITIES[objective]} if objective in PROBABILITIES else {}
-    for name, op in (ops or {"output": "Identity"}).items():
+    ops = {"logits": "Identity", "probabilities": "Softmax" if objective.has_classes else "Sigmoid"}
+    for name, op in (ops if objective.has_classes or objective.has_flags else {"output": "Identity"}).items():
         while name in taken:
             name += "_"
         graph.node.append(helper.make_node(op, [inner.name], [name]))

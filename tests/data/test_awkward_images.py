@@ -14,8 +14,7 @@ from PIL import Image, ImageOps
 import fastdg
 from fastdg.data.framing import FILTERS, Framing
 from fastdg.data.images import decode
-from fastdg.encoding.image import ImageEncoder
-from fastdg.predicting.pixels import FromDecoded
+from fastdg.encoding.pixels import FromDecoded
 
 pytestmark = pytest.mark.not_repeated
 MANUAL = Path(__file__).parents[2] / "docs/guides/export.md"
@@ -124,7 +123,8 @@ def test_the_manuals_snippet_answers_as_predict_does():
     Image.new("RGB", (9, 9)).save("photo.jpg")
     exec(re.search("## Images\n\n```python\n(.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)[1], snippet := {})
     model = fastdg.load("run")
-    framed = FromDecoded(fastdg.Predictor.load("run").encoder)
+    encoder = fastdg.Predictor.load("run").encoder
+    framed = FromDecoded(encoder.framing, encoder.size, encoder.stored_size)
     for file in sorted(Path("new").iterdir()):
         x, pixels = snippet["decoded"](file)[None], model.preprocess(file)[None]
         assert torch.equal(framed(torch.from_numpy(x)), pixels), file
@@ -138,7 +138,7 @@ def test_the_manuals_snippet_answers_as_predict_does():
 @pytest.mark.parametrize("rest", [(1.0, False, False), (1.15, True, False), (1.3, True, True), (1.15, False, True)])
 def test_the_graph_frames_an_image_as_pillow_does(resample, rest):
     framing = Framing(resample, *rest)
-    framed = FromDecoded(ImageEncoder(shape=[3, 14, 14], size=14, stored_size=14, **framing._asdict()))
+    framed = FromDecoded(framing, 14, 14)
     for shape in ((5, 9), (14, 14), (61, 40), (37, 100), (230, 231)):
         pixels = noise(*shape, 3)
         found = framed(torch.from_numpy(pixels).permute(2, 0, 1)[None].float())[0].permute(1, 2, 0)

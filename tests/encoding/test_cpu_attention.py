@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastdg.encoding import attention
 from fastdg.encoding.attention import CpuAttention
-from fastdg.encoding.engine import Engine, Route
+from fastdg.encoding.fast_copy import FastCopy, Route
 from fastdg.models.huggingface import ImageNetwork
 
 pytestmark = [pytest.mark.sampled, pytest.mark.not_repeated]
@@ -72,7 +72,7 @@ def test_siglip_keeps_its_features_and_copies_no_weights_for_each_token():
         hidden_size=width, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2, image_size=16, patch_size=4
     )
     network = ImageNetwork(transformers.SiglipVisionModel(config), [0, 1, 2]).eval().requires_grad_(False)
-    engine, x = Engine(torch.device("cpu"), [Route("bfloat16", torch.bfloat16)]), torch.randn(2, 3, 16, 16)
+    engine, x = FastCopy(torch.device("cpu"), [Route("bfloat16", torch.bfloat16)]), torch.randn(2, 3, 16, 16)
     engine(network, x, 2, notes)  # the checked batch
     with Calls() as calls:
         found = engine(network, x, 2, notes)

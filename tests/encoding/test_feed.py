@@ -19,7 +19,7 @@ from fastdg.data.images import ImageFiles, SizedImages
 from fastdg.data.loading import Loader
 from fastdg.encoding import features, feed
 from fastdg.encoding.encoder import Context
-from fastdg.encoding.engine import Engine, routes_on
+from fastdg.encoding.fast_copy import FastCopy, routes_on
 from fastdg.encoding.feature_store import FeatureStore, Index
 from fastdg.encoding.frozen import FrozenEncoder
 from fastdg.encoding.image import ImageEncoder
@@ -122,14 +122,14 @@ def test_a_network_is_bfloat16_throughout_and_stays_float32_itself(gpu):
     )
     network, seen, notes = nn.Sequential(Normalize([128.0], [64.0], 3), vit).eval().to(gpu), [], []
     vit.model.layernorm.register_forward_hook(lambda _, __, out: seen.append(out.dtype))
-    Engine(gpu, routes_on(gpu, exact=False))(network, 255 * torch.rand(2, 3, 8, 8).to(gpu), 2, notes)
+    FastCopy(gpu, routes_on(gpu, exact=False))(network, 255 * torch.rand(2, 3, 8, 8).to(gpu), 2, notes)
     assert not notes and seen == [torch.float32, torch.bfloat16]
     assert {weight.dtype for weight in network.parameters()} == {torch.float32}
 
 
 def test_where_that_loses_the_features_only_the_products_are_rounded_and_it_is_said(gpu):
     network = nn.Sequential(Normalize([0.0], [1.0], 1), nn.LayerNorm(3), nn.Linear(3, 8)).to(gpu)
-    x, engine, notes = torch.tensor([[1000.0, 1000.5, 1001.0]]).to(gpu), Engine(gpu, routes_on(gpu, exact=False)), []
+    x, engine, notes = torch.tensor([[1000.0, 1000.5, 1001.0]]).to(gpu), FastCopy(gpu, routes_on(gpu, exact=False)), []
     assert torch.allclose(engine(network, x, 1, notes), network(x), atol=0.03)
     assert len(notes) == 1 and "runs in mixed precision, and slower: in bfloat16 throughout its features" in notes[0]
     assert [route.name for route in engine.routes] == ["bfloat16"]

@@ -15,8 +15,8 @@ import fastdg
 from fastdg._shared._errors import InputError
 from fastdg.adapting.source import as_the_model_saw, training_of
 from fastdg.encoding import array, frozen
-from fastdg.encoding.engine import Route
-from fastdg.predicting import columns
+from fastdg.encoding.fast_copy import Route
+from fastdg.encoding.number import NumberEncoder
 from fastdg.predicting.predictor import InputWarning
 
 pytestmark = [pytest.mark.usefixtures("sample_files"), pytest.mark.filterwarnings("ignore:the column")]
@@ -142,8 +142,8 @@ def test_a_line_goes_on_and_only_the_absurd_is_clipped():
 def test_a_file_that_rounds_its_numbers_is_not_kept(monkeypatch):
     """No training file is there to check on, so only the rows beside the splits can show it."""
     x = np.random.default_rng(0).normal(size=400)
-    predictor, own = trained(pd.DataFrame({"x": x, "label": x**3}), "forest"), columns._RawNumbers.in_graph
-    monkeypatch.setattr(columns._RawNumbers, "in_graph", lambda self, x: own(self, x * (1 + 1e-5)))
+    predictor, own = trained(pd.DataFrame({"x": x, "label": x**3}), "forest"), NumberEncoder.in_graph
+    monkeypatch.setattr(NumberEncoder, "in_graph", lambda self, x: own(self, x * (1 + 1e-5)))
     with pytest.raises(InputError, match="differs from the model"):
         predictor.export("model.pt2")
 

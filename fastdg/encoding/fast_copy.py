@@ -40,10 +40,10 @@ def routes_on(device: torch.device, exact: bool) -> list[Route]:
     return rounded + ([Route("rearranged float32", torch.float32, packed)] if on_cpu else [])
 
 
-class Engine:
+class FastCopy:
     """Runs a copy of a network by the first of `routes` that agrees with it on the user's samples, or else the network.
 
-    The network is never changed, so saving and exporting see float32. Several threads may call one engine.
+    The network is never changed, so saving and exporting see float32. Several threads may call one of these.
     """
 
     def __init__(self, device: torch.device, routes: list[Route]) -> None:

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from fastdg.encoding.image import ImageEncoder
+from fastdg.data.framing import Framing
 
 UNIT = 2.0**22
 
@@ -17,9 +17,9 @@ UNIT = 2.0**22
 class FromDecoded(nn.Module):
     """Levels `[n, 3, height, width]` to `[n, 3, size, size]`."""
 
-    def __init__(self, encoder: ImageEncoder) -> None:
+    def __init__(self, framing: Framing, size: int, stored_size: int | None) -> None:
         super().__init__()
-        self.framing, self.size, self.side = encoder.framing, encoder.size, encoder.stored_size or encoder.size
+        self.framing, self.size, self.side = framing, size, stored_size or size
 
     def forward(self, x: Tensor) -> Tensor:
         rows, columns = (torch.arange(length, device=x.device) for length in x.shape[2:])
