@@ -121,8 +121,8 @@ def tile_tables(bench: Bench) -> Iterator[Entry]:
     yield Entry("contrast.SMALL", contrast.SMALL, hopper, partial(bench.infonce, 320, 2048, 4), ("depth",))
     yield Entry("coral", vars(coral), "GRAM", partial(bench.coral, 96, 2048, 4), ("columns", "depth"))
     # A search waits for the device, so no graph can hold it.
-    many, some = partial(bench.shortlists, 100_000, 384), partial(bench.accuracy.search, 200_000, 512, 345)
-    for keys, problem in (("many", many), ("some", some), ("few", partial(bench.accuracy.search, 200_000, 512, 5000))):
+    many, some = partial(bench.shortlists, 100_000, 384), partial(bench.search, 200_000, 512, 345)
+    for keys, problem in (("many", many), ("some", some), ("few", partial(bench.search, 200_000, 512, 5000))):
         yield Entry("search.TILES", search.TILES, (hopper, keys), problem, sides, replay=False)
 
 
@@ -243,7 +243,7 @@ def switches(bench: Bench) -> None:
         return
     switch(
         bench, "The search by group size (the choice of FAISS in fastdg/matching/nearest.py)", [512, 2048, 8192, 16384],
-        lambda size: bench.accuracy.search(4 * size, 512, 2),
+        lambda size: bench.search(4 * size, 512, 2),
         lambda size: own,
         **{name: ({"backend": name}, nullcontext) for name in (own, "faiss")},
     )  # fmt: skip

@@ -125,7 +125,7 @@ def test_a_model_predicts_and_exports_for_a_new_table_by_its_columns_names(frame
     assert run("predict run less.csv") == 2 and "no 'ward' column" in capsys.readouterr().err
 
     assert run("export run --out m.onnx") == 0
-    session, types = onnxruntime.InferenceSession("m.onnx"), {"tensor(float)": np.float32, "tensor(string)": str}
+    session, types = onnxruntime.InferenceSession("m.onnx"), {"tensor(double)": np.float64, "tensor(string)": str}
     inputs = {one.name: new[one.name].to_numpy().astype(types[one.type]) for one in session.get_inputs()}
     np.testing.assert_allclose(session.run(None, inputs)[1].max(1), found["probability"], atol=1e-5)
 

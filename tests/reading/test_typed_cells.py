@@ -143,7 +143,8 @@ def test_an_encoder_of_50fe503_reads_as_it_did():
         state = state_of(encoder_of(frame_of(cells)))
         new = "notation", "local", "last_year", "other_formats"
         state["columns"] = [{k: v for k, v in column.items() if k not in new} for column in state["columns"]]
-        return restored(migrations.model({"format_version": 2, "preprocessing": state}, {})[0]["preprocessing"])
+        stored = {"format_version": 2, "backbone": "linear", "preprocessing": state}
+        return restored(migrations.model(stored, {})[0]["preprocessing"])
 
     found = values(as_stored(RNG.normal(size=ROWS)), ["-$5", "<5", "1,23,456", *["$-1,250.40"] * 20])
     np.testing.assert_array_equal(found[:4], [np.nan, np.nan, np.nan, -1250.4])
