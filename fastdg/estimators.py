@@ -60,6 +60,7 @@ class _Searching(BaseEstimator):
         data = {"source": source, "objective": self._objective, "cache": False}
         data |= {f"{role}_column": header for role, header in headers.items()}
         settings, notes = self.get_params(), list[str]()
+        settings.pop("threshold", None)
         if (name := settings.pop("id_column")) is not None:
             data["id_column"] = name if isinstance(name, str) else frame.columns[name]
 
@@ -131,6 +132,8 @@ class DomainClassifier(ClassifierMixin, _Searching):
     Args:
         minutes, trials, learners, jobs: as `search` takes them.
         id_column: the name or place of a column that is no feature, and whose rows stay on one side of every split.
+        threshold: by default `predict` gives the likeliest class. With "auto" it favours a rare class, as the search
+            and `predictor_` do. With a number, it gives the second of two classes where that is at least so likely.
 
     Attributes:
         search_: what `search` returned, with the `winner` and the `expectation` for a new domain.
@@ -138,10 +141,29 @@ class DomainClassifier(ClassifierMixin, _Searching):
     """
 
     _objective = "classification"
+    threshold: float | str | None = "auto"  # of a pickle that lacks it
+
+    def __init__(
+        self,
+        minutes: float | None = 3,
+        trials: int | None = None,
+        seed: int = 0,
+        *,
+        learners: Sequence[str] | None = None,
+        jobs: int | None = 1,
+        id_column: str | int | None = None,
+        threshold: float | str | None = None,
+    ) -> None:
+        super().__init__(minutes, trials, seed, learners=learners, jobs=jobs, id_column=id_column)
+        self.threshold = threshold
 
     def predict(self, X: Any) -> np.ndarray:
-        chosen = self._answers(X)["class"].astype(str)
-        return np.asarray(self.classes_[self._names().get_indexer(chosen)])
+        if self.threshold == "auto":
+            chosen = self._answers(X)["class"].astype(str)
+            return np.asarray(self.classes_[self._names().get_indexer(chosen)])
+        shares = self.predict_proba(X)
+        places = shares.argmax(1) if self.threshold is None else (shares[:, 1] >= self.threshold).astype(int)
+        return np.asarray(self.classes_[places])
 
     def predict_proba(self, X: Any) -> np.ndarray:
         return np.asarray(self._answers(X, probabilities=True)["probability_" + self._names()])
@@ -149,6 +171,9 @@ class DomainClassifier(ClassifierMixin, _Searching):
     def _targets(self, y: np.ndarray) -> np.ndarray:
         check_classification_targets(y)
         self.classes_ = np.unique(y)
+        is_a_share = isinstance(self.threshold, float) and 0 < self.threshold < 1 and len(self.classes_) == 2
+        if not (is_a_share or self.threshold in (None, "auto")):
+            raise InputError(f'threshold must be None, "auto" or a probability for two classes, got {self.threshold!r}')
         return y
 
     def _names(self) -> pd.Index:

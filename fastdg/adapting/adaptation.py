@@ -14,20 +14,20 @@ from torch import Tensor
 from fastdg._shared._errors import InputError, warn_of_losses
 from fastdg._shared._random import generator_for
 from fastdg._shared._text import as_csv
-from fastdg.adapting.estimate import estimate_of, held_out_errors, on_own_labels
+from fastdg.adapting.estimate import ENOUGH_LABELS, estimate_of, for_coverage, on_own_labels
 from fastdg.adapting.finding import as_the_estimator_had
 from fastdg.adapting.new_data import NewData, read_new
-from fastdg.adapting.rehearsal import cases_for, rehearsed_steps
+from fastdg.adapting.rehearsal import cases_for, judged_steps
 from fastdg.adapting.shift import shift_of
 from fastdg.adapting.source import Source, as_the_model_saw, training_of
-from fastdg.adapting.steps import LABELS, STEPS, Correction, Rows, corrected_by, worth_labelling
+from fastdg.adapting.steps import FEWEST_ROWS, LABELS, STEPS, Correction, Rows, corrected_by, worth_labelling
 from fastdg.data.runtime import Runtime
 from fastdg.encoding.encoder import Context
 from fastdg.experiment.config import as_yaml
 from fastdg.experiment.report.rendering import render
 from fastdg.models import Classifier
 from fastdg.models.adapted import corrected
-from fastdg.objectives import OBJECTIVES, metric_behind
+from fastdg.objectives import metric_behind
 from fastdg.outputs import (
     ADAPTED,
     BEST,
@@ -42,6 +42,7 @@ from fastdg.outputs import (
     require_free,
 )
 from fastdg.predicting import Predictor
+from fastdg.predicting.coverage import calibrate
 from fastdg.reading.task import Request, skipped_notes
 from fastdg.train.storage import model_bytes
 
@@ -101,12 +102,15 @@ def adapt(
         vectors = source.vectors_of(new.samples)
     chosen, rows = _fitted_on(source, new, vectors)
 
-    select = experiment.training.select or OBJECTIVES[source.objective].metrics[0]
+    goal = source.goal
+    metric = metric_behind(experiment.training.select or goal.metrics[0])
+    gain_metric = "r2" if goal.has_units else "auroc" if goal.has_flags else metric
+    gain_metric = gain_metric.replace("calibration_error", "accuracy")
     cases = cases_for(experiment, task, len(vectors), len(new.labelled))
-    records = rehearsed_steps(cases, select, source, rows)
+    records = judged_steps(cases, gain_metric, source, rows)
     steps = _with_proven_labels(records, source, rows)
     correction, own = corrected_by(steps, source, rows), on_own_labels(source, rows, steps)
-    errors, calibrated_on = held_out_errors(cases, steps, own)
+    held_out, calibrated_on = for_coverage(cases, steps, own)
     outputs = correction.outputs(source, rows)
     summary = {
         "kind": "adapt",
@@ -115,8 +119,8 @@ def adapt(
         "labels": len(new.labelled),
         "steps": [record for record in records if record["applied"]],
         "passed_over": [record for record in records if not record["applied"]],
-        "gain_metric": {"regression": "r2", "multilabel": "auroc"}.get(source.objective, metric_behind(select)),
-        "estimate": estimate_of(cases, steps, metric_behind(select), source, rows, own),
+        "gain_metric": gain_metric,
+        "estimate": estimate_of(cases, steps, metric, source, rows, own),
         "shift": shift_of(task, source, new, vectors, rows, outputs),
         "coverage_from": calibrated_on,
         "holds_new_rows": False,
@@ -125,7 +129,10 @@ def adapt(
     model, blueprint = copy.deepcopy(predictor.module).cpu(), predictor.blueprint
     if steps:
         model, blueprint = _module(model, source, correction), replace(blueprint, correction=source.normalisation)
-    model.register_buffer("held_out_errors", errors)
+    # Labels vouch for the new rows, if they have mended the model or measured its errors.
+    is_known = (LABELS in steps or len(rows.labelled) >= ENOUGH_LABELS) and len(vectors) >= FEWEST_ROWS
+    with closing(runtime.loader):
+        calibrate(model.to(runtime.device), held_out, task.train, runtime, new.samples if is_known else None)
     to_label = [[new.name_of(sample)] for sample in chosen[worth_labelling(rows)].tolist()]
 
     with closing(OutputFolder(folder, JOB)) as output, output.together():
@@ -147,7 +154,7 @@ def adapt(
 def _check(predictor: Predictor, origin: Path, folder: Path) -> None:
     if (origin / ADAPTED).exists():
         raise InputError(f"{origin} is adapted already; adapt the run that it came from, with all the new data")
-    if predictor.blueprint.objective == "tokens":
+    if predictor.blueprint.goal.has_positions:
         raise InputError("adapt takes classification, regression and multi-label models, and not one of tokens")
     if folder.resolve() == origin.resolve():
         raise InputError("adapt leaves the run as it is; choose another output folder")
@@ -171,21 +178,13 @@ def _with_proven_labels(records: list[dict[str, Any]], source: Source, rows: Row
     more = [name for name in STEPS if name in (*steps, LABELS)]
     if more == steps or (without := on_own_labels(source, rows, steps)) is None:
         return steps
-    losses = [_losses(source, one.outputs, one.labels) for one in (without, on_own_labels(source, rows, more)) if one]
+    losses = [one.losses() for one in (without, on_own_labels(source, rows, more)) if one]
     if (gains := losses[0] - losses[1]).mean() <= 3 * gains.std() / len(gains) ** 0.5:
         return steps
     record = next(record for record in records if record["name"] == LABELS)
-    record |= {"applied": True, "reason": "it clearly helped on the new labels, each held out in turn"}
+    record |= {"applied": True, "reason": "it clearly helped on the new labels"}
     record |= {"rehearsed_gain": record["gain"], "gain": float(gains.mean())}
     return more
-
-
-def _losses(source: Source, outputs: Tensor, labels: Tensor) -> Tensor:
-    """Each row's, in the units of a gain."""
-    if source.objective == "classification":
-        return (source.model.decide(outputs) != labels).float()
-    losses = OBJECTIVES[source.objective].losses(outputs, labels)
-    return losses / labels.var(0).mean().clamp(min=0.01) if source.objective == "regression" else losses
 
 
 def _module(original: Classifier, source: Source, correction: Correction) -> Classifier:

@@ -45,14 +45,14 @@ def read_new(inputs: Any, given: Any, encoder: Encoder, task: Encoded, context: 
         raise InputError(f"there are {len(table)} labels for {len(later.names)} samples")
     if table is None:
         labels = torch.full((len(later.names),), torch.nan)
-    elif task.train.objective == "classification":
+    elif task.train.goal.has_classes:
         labels = _classes(table, task, later)
     else:
         labels = _numbers(table, task, context)
     labels = labels[samples.positions]
     is_known = ~labels.isnan().reshape(len(labels), -1)
-    labelled = (is_known.any(1) if task.train.objective == "multilabel" else is_known.all(1)).nonzero()[:, 0]
-    labels = labels[labelled].long() if task.train.objective == "classification" else labels[labelled]
+    labelled = (is_known.any(1) if task.train.goal.has_flags else is_known.all(1)).nonzero()[:, 0]
+    labels = labels[labelled].long() if task.train.goal.has_classes else labels[labelled]
     return NewData(encoder.embed(samples, context), later, labelled, labels)
 
 
@@ -80,7 +80,7 @@ def _labels_in(inputs: Any, later: NewInputs, task: Encoded, encoding: str | Non
         return _as_table(load_arrays(path, ("y",))["y"]) if "y" in names else None
     if path.suffix.lower() == ".txt" and all(isinstance(name, int) for name in task.train.classes):
         return _as_table([line.number for line in lines_of(path, [], encoding)])  # as training took its lists'
-    if isinstance(later.x, ImageFiles) and task.train.objective == "classification":
+    if isinstance(later.x, ImageFiles) and task.train.goal.has_classes:
         parents = [Path(str(name)).parent for name in later.names]
         folders = ["" if one == path or folded(one.name) in NO_CLASS else one.name for one in parents]
         if {*map(_key, folders)} & _class_places(task).keys():
@@ -128,16 +128,15 @@ def _numbers(table: Table, task: Encoded, context: Context) -> Tensor:
     columns, request = list[np.ndarray](), task.context.request
     for column in table.without(request.gaps or (), context.request.decimal).columns:
         cells = column.read(context.request.decimal or table.decimal_mark(column))
-        values = cells.with_flags() if task.train.objective == "multilabel" else cells.numbers
-        wrong = np.where(
-            np.isnan(values), cells.words != "", task.train.objective == "multilabel" and (values != 0) & (values != 1)
-        )
+        values = cells.with_flags() if task.train.goal.has_flags else cells.numbers
+        is_no_flag = task.train.goal.has_flags and (values != 0) & (values != 1)
+        wrong = np.where(np.isnan(values), cells.words != "", is_no_flag)
         if wrong.any():
             row = int(wrong.argmax())
             raise InputError(
                 f"{table.where(row)} has {column.texts()[row][:40]!r} for {column.header!r}, which is no label"
             )
         known = task.train.labels.reshape(len(task.train), -1)[:, len(columns)].numpy()
-        marks = marks_for_gaps(np.sort(known)) if request.gaps is None and task.train.objective == "regression" else []
+        marks = marks_for_gaps(np.sort(known)) if request.gaps is None and task.train.goal.has_units else []
         columns.append(np.where(np.isin(values, marks), np.nan, values))
     return torch.from_numpy(np.stack(columns, 1))

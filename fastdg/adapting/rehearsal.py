@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,12 +19,42 @@ from fastdg.experiment.job import prepare
 from fastdg.learners import LEARNERS
 from fastdg.learners.answers import held_out_answers
 from fastdg.learners.folds import folds_of, usual_rule
-from fastdg.objectives import CLASSIFICATION, OBJECTIVES, metric_behind
+from fastdg.objectives import CLASSIFICATION
 
 AS_IT_IS, SKEWED, ONE_CLASS = "as it is", "skewed", "one class"
 TRAINED_ON, SHOWN, SCORED = 20_000, 2000, 2000  # the most rows of a fold, and of a case
 DOMAINS, CASES, FEWEST = 10, 12, 30  # that are rehearsed on; of each kind; rows of a domain
 LEAST_GAIN, MOST_HARM, WORST_HARM = 0.01, 0.005, 0.03  # in the mean; in the mean of an awkward kind; in one domain
+
+
+class Answers(NamedTuple):
+    """A regression's are standardised."""
+
+    source: Source
+    outputs: Tensor
+    labels: Tensor
+
+    def at(self, rows: Tensor | slice) -> "Answers":
+        return Answers(self.source, self.outputs[rows], self.labels[rows])
+
+    def score(self, metric: str) -> float | None:
+        source, (outputs, labels) = self.source, self.in_own_units()
+        if source.goal.has_classes:
+            outputs = CLASSIFICATION.predictions(outputs, labels, True, source.model.decide(outputs))
+        return source.goal.score(metric, outputs, labels)
+
+    def losses(self) -> Tensor:
+        """Each row's, in the units of a gain."""
+        if self.source.goal.has_classes:
+            return (self.source.model.decide(self.outputs) != self.labels).float()
+        losses = self.source.goal.losses(self.outputs, self.labels)
+        return losses / self.labels.var(0).mean().clamp(min=0.01) if self.source.goal.has_units else losses
+
+    def in_own_units(self) -> tuple[Tensor, Tensor]:
+        if not self.source.goal.has_units:
+            return self.outputs, self.labels
+        mean, deviation = self.source.scaling
+        return self.outputs.double() * deviation + mean, self.labels.double() * deviation + mean
 
 
 @dataclass
@@ -39,20 +69,16 @@ class Case:
     variance: Tensor | float  # of the whole domain's targets
     corrections: dict[tuple[str, ...], Correction] = field(default_factory=dict)
 
-    def outputs(self, steps: Sequence[str]) -> Tensor:
-        return corrected_by(steps, self.source, self.shown, self.corrections).outputs(self.source, self.scored)
+    def answers(self, steps: Sequence[str]) -> Answers:
+        correction = corrected_by(steps, self.source, self.shown, self.corrections)
+        return Answers(self.source, correction.outputs(self.source, self.scored), self.scored.labels)
 
-    def merits(self, steps: Sequence[str], select: str) -> list[float | None]:
+    def merits(self, steps: Sequence[str], metric: str) -> list[float | None]:
         """The one to gain in, and any other that must not fall. Each is a share, or an R²."""
-        outputs, labels, objective = self.outputs(steps), self.scored.labels, self.source.objective
-        if objective == "regression":
-            return [float(1 - ((outputs - labels).square().mean(0) / self.variance).mean())]
-        if objective == "multilabel":
-            return [OBJECTIVES[objective].score("auroc", outputs, labels)]
-        predictions = CLASSIFICATION.predictions(outputs, labels, True, self.source.model.decide(outputs))
-        first = metric_behind(select) if metric_behind(select) != "calibration_error" else "accuracy"
-        names = dict.fromkeys([first, *(["auroc"] if outputs.shape[1] == 2 else [])])
-        return [CLASSIFICATION.score(name, predictions, labels) for name in names]
+        answers = self.answers(steps)
+        if self.source.goal.has_units:
+            return [float(1 - ((answers.outputs - answers.labels).square().mean(0) / self.variance).mean())]
+        return list(map(answers.score, dict.fromkeys([metric, *(["auroc"] if answers.outputs.shape[1] == 2 else [])])))
 
 
 def cases_for(experiment: Experiment, task: Encoded, rows: int, labels: int) -> list[Case]:
@@ -99,13 +125,13 @@ def _cases(
     if units is not None:  # Labels come from half of the units first, so that the others are left to be scored.
         present, units = units.unique(return_inverse=True)
         order = order[(torch.randperm(len(present), generator=generator) % 2)[units[order]].argsort(stable=True)]
-    variance = whole.labels.var(0).clamp(min=0.01) if source.objective == "regression" and len(order) > 1 else 1.0
+    variance = whole.labels.var(0).clamp(min=0.01) if source.goal.has_units and len(order) > 1 else 1.0
     kinds = {AS_IT_IS: order}
     if strata is not None:
         present, places = strata[order].unique(return_inverse=True)
         chances = (0.15 ** (2 / max(2, len(present) ** 0.7 + 0.4))) ** torch.randperm(len(present), generator=generator)
         kinds[SKEWED] = order[torch.rand(len(order), generator=generator) < chances[places]]
-        if source.objective == "classification":
+        if source.goal.has_classes:
             kinds[ONE_CLASS] = order[places == places[0]]
     for kind, some in kinds.items():
         if len(some) < (FEWEST // 2 if kind != AS_IT_IS else 2):
@@ -119,21 +145,16 @@ def _cases(
         yield Case(source, domain, kind, partly, whole.at(rest[-SCORED:]), variance)
 
 
-def rehearsed_steps(cases: Sequence[Case], select: str, source: Source, rows: Rows) -> list[dict[str, Any]]:
+def judged_steps(cases: Sequence[Case], metric: str, source: Source, rows: Rows) -> list[dict[str, Any]]:
     """Each step in turn, on top of those that were applied before it."""
-    objective, applied, records = cases[0].source.objective, list[str](), []
-    before = [case.merits([], select) for case in cases]
-    usable = [
-        name
-        for name, step in STEPS.items()
-        if objective in step.objectives and (len(rows.labelled) or not step.needs_labels)
-    ]
-    for name in tqdm(usable, "rehearsing", leave=False, disable=None):
-        if STEPS[name].in_place_of in applied:
+    applied, records, before = list[str](), [], [case.merits([], metric) for case in cases]
+    for name, remedy in tqdm(STEPS.items(), "rehearsing", leave=False, disable=None):
+        lacks = (remedy.needs_classes and not source.goal.has_classes) or (remedy.needs_labels and not len(rows.labels))
+        if lacks or remedy.in_place_of in applied:
             continue
-        after = [case.merits([*applied, name], select) for case in cases]
+        after = [case.merits([*applied, name], metric) for case in cases]
         records.append(record := {"name": name, **_judged(cases, before, after)})
-        if why := STEPS[name].unsuited(source, rows):
+        if why := remedy.unsuited(source, rows):
             record |= {"applied": False, "reason": why}
         if record["applied"]:
             applied, before = [*applied, name], after

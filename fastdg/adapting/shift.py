@@ -5,16 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdg import neighbours
 from fastdg.adapting.new_data import NewData
-from fastdg.adapting.source import BLOCK, Source
+from fastdg.adapting.source import Source
 from fastdg.adapting.steps import Rows
 from fastdg.encoding.kinds import Encoded
 from fastdg.encoding.table import TableEncoder
 from fastdg.experiment.columns import shift_between
+from fastdg.predicting.familiarity import Known
 
 MOST_NAMED, LEAST_SHIFT, MOST_ROWS = 20, 0.1, 5000
-FAR = 0.99  # of the training rows have a neighbour that is nearer than an unfamiliar row's
 
 
 def shift_of(
@@ -39,7 +38,7 @@ def _columns(task: Encoded, source: Source, new: NewData) -> list[dict[str, Any]
 
 def _classes(source: Source, rows: Rows, outputs: Tensor) -> list[dict[str, Any]]:
     """The new shares are the model's own estimate."""
-    if source.objective != "classification":
+    if not source.goal.has_classes:
         return []
     shares = outputs.softmax(1)
     shares[rows.labelled] = torch.nn.functional.one_hot(rows.labels, shares.shape[1]).float()
@@ -48,10 +47,8 @@ def _classes(source: Source, rows: Rows, outputs: Tensor) -> list[dict[str, Any]
 
 
 def _unfamiliar(source: Source, new: NewData, vectors: Tensor) -> dict[str, Any]:
-    known = source.points
-    usual = neighbours(known, known, 1, metric="euclidean", exclude_self=True)[0].quantile(FAR)
-    blocks = (source.points_of(some) for some in vectors.split(4 * BLOCK))
-    distances = torch.cat([neighbours(points, known, 1, metric="euclidean")[0][:, 0] for points in blocks])
-    count = int((distances > usual).sum())
+    known = Known.of(source.vectors)
+    distances = torch.cat([known.distances(some) for some in vectors.split(MOST_ROWS)])
+    count = int(known.are_unlike(distances).sum())
     farthest = distances.argsort(descending=True, stable=True)[: min(count, MOST_NAMED)].tolist()
     return {"count": count, "share": count / len(distances), "names": list(map(new.name_of, farthest))}

@@ -22,7 +22,6 @@ from fastdg.encoding.table import TableEncoder
 from fastdg.experiment import Experiment
 from fastdg.experiment.config import python_files, stored_config
 from fastdg.experiment.job import encode, runtime_for
-from fastdg.learners.calibration import centre_of
 from fastdg.models import Classifier
 from fastdg.models.adapted import halves
 from fastdg.models.blueprint import Normalize
@@ -31,7 +30,7 @@ from fastdg.reading.sources import read
 from fastdg.reading.task import Request
 from fastdg.train.inference import infer
 
-MOST_ROWS, MOST_AXES, BLOCK = 6000, 512, 4096
+MOST_ROWS, MOST_AXES = 6000, 512
 
 
 def training_of(run: Path, data: Any, inputs: Any, trust_code: bool, **reading: Any) -> tuple[Experiment, Encoded]:
@@ -88,11 +87,11 @@ class Source:
     runtime: Runtime
 
     def __post_init__(self) -> None:
-        self.objective, self.centre = self.train.objective, centre_of(self.train)
+        self.goal = self.train.goal
         self.front, self.back = halves(self.model.eval(), self.takes_vectors)
         self.sample = self.train.subset(torch.randperm(len(self.train), generator=generator_for("source"))[:MOST_ROWS])
         self.vectors, self.labels = self.vectors_of(self.sample), self.standardised(self.sample.labels)
-        looks_like_counts = self.objective == "classification" and self.vectors.shape[1] >= 100
+        looks_like_counts = self.goal.has_classes and self.vectors.shape[1] >= 100
         self.normalisation = steps = vector_statistics(unlabelled(self.vectors), roots=looks_like_counts)
         self.normalize: nn.Module = Normalize(steps["mean"], steps["std"], 1, steps.get("hellinger", False))
         self.axes = None
@@ -123,12 +122,9 @@ class Source:
         return torch.tensor([[0.0], [1.0]], dtype=torch.float64)
 
     def standardised(self, labels: Tensor) -> Tensor:
-        if self.objective == "classification":
+        if self.goal.has_classes:
             return labels
         return ((labels.reshape(len(labels), -1) - self.scaling[0]) / self.scaling[1]).float()
-
-    def in_own_units(self, outputs: Tensor) -> Tensor:
-        return outputs.double() * self.scaling[1] + self.scaling[0]
 
     @cached_property
     def shares(self) -> Tensor:

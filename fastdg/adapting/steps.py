@@ -12,7 +12,6 @@ from fastdg import neighbours
 from fastdg._shared._optimizers import LBFGS
 from fastdg._shared._random import generator_for
 from fastdg.adapting.source import Source
-from fastdg.objectives import OBJECTIVES
 
 LABELS = "labels"
 NEIGHBOURS, HOPS, KEPT = 10, 3, 0.2  # of smoothing; the last is the share of a row's own answer
@@ -55,11 +54,9 @@ class Correction(NamedTuple):
     alignment: Tensor | None = None
 
     def outputs(self, source: Source, rows: Rows) -> Tensor:
-        own = (
-            rows.outputs
-            if self.alignment is None
-            else source.outputs_of(rows.vectors * self.alignment[0] + self.alignment[1])
-        )
+        own = rows.outputs
+        if self.alignment is not None:
+            own = source.outputs_of(rows.vectors * self.alignment[0] + self.alignment[1])
         return self.factor * own + F.linear(rows.points, self.weight, self.bias)
 
 
@@ -84,16 +81,14 @@ def _refitted(source: Source, rows: Rows, before: Correction, slopes: bool = Tru
     x, outputs = F.pad((known.points - centre) * (slopes / unit), (0, 1), value=0.5), before.outputs(source, known)
     change = torch.zeros(outputs.shape[1], x.shape[1], requires_grad=True)
     doubt = torch.zeros((), requires_grad=True)  # of the outputs as they were
-    solver, objective = LBFGS([change, doubt], max_iter=30, line_search_fn="strong_wolfe"), OBJECTIVES[source.objective]
-    noise = (
-        1.0 if source.objective != "regression" else 2 * float((outputs - rows.labels).var(correction=0).clamp(0.02, 4))
-    )
+    solver, goal = LBFGS([change, doubt], max_iter=30, line_search_fn="strong_wolfe"), source.goal
+    noise = 2 * float((outputs - rows.labels).var(correction=0).clamp(0.02, 4)) if goal.has_units else 1.0
 
     @torch.enable_grad()
     def loss() -> Tensor:
         solver.zero_grad()
-        fit = objective.losses((1 - doubt) * outputs + x @ change.T, rows.labels).sum() / noise
-        total = (fit + change.square().sum() / (2 * FREEDOM[source.objective]) + 10 * doubt.square()) / len(x)
+        fit = goal.losses((1 - doubt) * outputs + x @ change.T, rows.labels).sum() / noise
+        total = (fit + change.square().sum() / (2 * FREEDOM[goal.name]) + 10 * doubt.square()) / len(x)
         total.backward()
         return total
 
@@ -128,11 +123,7 @@ def _lacks_clusters(source: Source, rows: Rows) -> str | None:
 
 
 def _with_labels(shares: Tensor, rows: Rows) -> Tensor:
-    return (
-        shares.index_put((rows.labelled,), F.one_hot(rows.labels.long(), shares.shape[1]).float())
-        if len(rows.labelled)
-        else shares
-    )
+    return shares.index_put((rows.labelled,), F.one_hot(rows.labels.long(), shares.shape[1]).float())
 
 
 def _discriminant(source: Source, points: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
@@ -159,39 +150,39 @@ def _reweighted(source: Source, rows: Rows, before: Correction) -> Correction:
     return before._replace(bias=before.bias + change)
 
 
-class Step(NamedTuple):
+class Remedy(NamedTuple):
     make: Callable[[Source, Rows, Correction], Correction]
     about: str
-    objectives: tuple[str, ...] = ("classification", "regression", "multilabel")
+    needs_classes: bool = False
     needs_labels: bool = False
     in_place_of: str | None = None  # It is not tried once that one is applied.
     unsuited: Callable[[Source, Rows], str | None] = lambda source, rows: None  # why it is not for these rows
 
 
 STEPS = {
-    "centring": Step(partial(_aligned, spreads=False), "moves each feature's mean to training's"),
-    "standardising": Step(partial(_aligned, spreads=True), "moves each feature's mean and spread to training's"),
-    LABELS: Step(_refitted, "refits the outputs to the new labels", needs_labels=True),
-    "level": Step(
+    "centring": Remedy(partial(_aligned, spreads=False), "moves each feature's mean to training's"),
+    "standardising": Remedy(partial(_aligned, spreads=True), "moves each feature's mean and spread to training's"),
+    LABELS: Remedy(_refitted, "refits the outputs to the new labels", needs_labels=True),
+    "level": Remedy(
         partial(_refitted, slopes=False),
         "refits only the outputs' level and scale to the new labels",
         needs_labels=True,
         in_place_of=LABELS,
     ),
-    "self-training": Step(
+    "self-training": Remedy(
         partial(_self_trained, rounds=2),
         "smooths, and learns from its own answers, twice",
-        ("classification",),
+        needs_classes=True,
         unsuited=_lacks_clusters,
     ),
-    "smoothing": Step(
+    "smoothing": Remedy(
         partial(_self_trained, rounds=1),
         "gives each row its neighbours' answers",
-        ("classification",),
+        needs_classes=True,
         in_place_of="self-training",
         unsuited=_lacks_clusters,
     ),
-    "shares": Step(_reweighted, "corrects for the classes' new shares", ("classification",)),
+    "shares": Remedy(_reweighted, "corrects for the classes' new shares", needs_classes=True),
 }
 
 
@@ -216,9 +207,11 @@ def worth_labelling(rows: Rows) -> Tensor:
     directions = F.normalize(rows.points - rows.points.mean(0), dim=1)
     likeness, chosen = directions[some] @ directions[some].T, list[int]()
     covered = F.pad(directions[some] @ directions[rows.labelled[:2000]].T, (0, 1)).amax(1)
+    gains = (likeness - covered).clamp(min=0).sum(1).double()
     for _ in range(min(TO_LABEL, len(some))):
-        gains = (likeness - covered).clamp(min=0).sum(1)
-        gains[chosen] = -1
-        chosen.append(int(gains.argmax()))
-        covered = torch.maximum(covered, likeness[chosen[-1]])
+        chosen.append(best := int(gains.argmax()))
+        nearer = likeness[best] > covered  # Only these rows' shares of the gains change.
+        before, now = covered[nearer, None], likeness[best, nearer, None]
+        gains -= (likeness[nearer].clamp(before, now) - before).sum(0)
+        gains[best], covered[nearer] = -torch.inf, now[:, 0]
     return some[chosen]

@@ -51,9 +51,10 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     path, out = flags.pop("path").expanduser(), (out := flags.pop("out")) and out.expanduser()
     predictor = Predictor.load(flags.pop("run"), flags.pop("trust_code"))
     with warnings_printed():
-        answers = predictor.predict(path, **flags)
+        answers = predictor.predict(path, **flags, warn_unfamiliar=True)
 
-    digits = {"classification": ".6f", "multilabel": ".9g", "regression": ".15g"}[predictor.blueprint.objective]
+    goal = predictor.blueprint.goal
+    digits = ".6f" if goal.has_classes else ".15g" if goal.has_units else ".9g"
     own = answers.shape[1] - len(flags["keep_columns"])
     rows = [
         [

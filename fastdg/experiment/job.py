@@ -29,13 +29,14 @@ from fastdg.experiment.report.page import run_page
 from fastdg.experiment.section import Section, options_of
 from fastdg.experiment.setup import Setup
 from fastdg.learners import LEARNERS
-from fastdg.learners.calibration import errors_of, outputs_of
+from fastdg.learners.calibration import outputs_of
 from fastdg.learners.learner import Assignment, Learner
 from fastdg.methods import METHODS
 from fastdg.models.backbones import is_file
 from fastdg.models.small import BUILT_IN, FOR_VECTORS
 from fastdg.objectives import merit, metric_behind
 from fastdg.outputs import EVIDENCE, REPORT, RESULTS, read_json
+from fastdg.predicting.coverage import HeldOut, calibrate
 from fastdg.predicting.predictor import Predictor
 from fastdg.reading.sources import read, what_is_unlearnable
 from fastdg.reading.task import Request, Task, skipped_notes
@@ -124,7 +125,7 @@ class Job:
         if seen is None and run.val and self.task.context.request.val_domains and not run.data.goal.has_positions:
             seen = self.observe(run.val)
         if seen is not None and (outputs := outputs_of(seen)).shape[1]:
-            run.model.register_buffer("held_out_errors", errors_of(outputs, seen.data.labels, seen.data.objective))
+            calibrate(run.model, HeldOut(outputs, seen.data.labels, seen.data.domains), self.task.train, run.runtime)
 
     def _report(self, folder: RunFolder, results: dict[str, Any]) -> None:
         split, seen = list(self.observed.items())[-1]

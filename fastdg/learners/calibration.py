@@ -5,10 +5,9 @@ import torch
 from torch import Tensor
 
 from fastdg.data.dataset import DomainDataset
-from fastdg.objectives import OBJECTIVES, has_rare_classes
+from fastdg.objectives import has_rare_classes
 from fastdg.train.evaluation import Observed
 
-MOST_ERRORS = 2000  # that are kept with a model
 SUREST = 30.0  # logits; a member's log-probability is floored here
 
 
@@ -42,13 +41,3 @@ def class_offsets(train: DomainDataset, select: str | None, threshold: float | N
     if select in ("accuracy", "worst_domain_accuracy") or not has_rare_classes(train.labels):
         return None
     return (counts.max() / counts.where(counts > 0, counts.max())).log()
-
-
-def errors_of(outputs: Tensor, labels: Tensor, objective: str) -> Tensor:
-    """For `--coverage`, each column ascending: minus the logarithm of the truth's probability, or a target's error."""
-    errors = OBJECTIVES[objective].errors(outputs, labels)
-    places = torch.linspace(0, 1, min(len(errors), MOST_ERRORS), dtype=torch.float64)
-    some = errors[:: 1 + len(errors) // (1 << 20)]
-    return (
-        torch.stack([column.nanquantile(places, interpolation="nearest") for column in some.T], 1).nan_to_num().float()
-    )

@@ -121,6 +121,21 @@ def test_labels_show_a_change_of_meaning_that_no_rehearsal_could(rng):
     assert summary["estimate"]["value"] > 0.85
 
 
+def test_the_labels_that_it_asks_for_are_used_and_its_interval_holds(rng):
+    """Each of them is the only label of its cluster, so cross-validation alone would find them useless."""
+    train_on_clusters(rng, 0)
+    held = []
+    for _ in range(3):
+        centres, cluster = 4 * rng.normal(size=(12, 12)), rng.integers(12, size=360)
+        x, y = (centres[cluster] + 0.2 * rng.normal(size=(360, 12))).astype(np.float32), cluster % 3
+        fastdg.adapt("run", x, "adapted")
+        asked = set(pd.read_csv("adapted/to_label.csv")["name"][:12])
+        labels = [label if row in asked else None for row, label in enumerate(y)]
+        estimate, truth = fastdg.adapt("run", x, "adapted", labels=labels)["estimate"], accuracy("adapted", x, y)
+        held.append((estimate["low"] <= truth <= estimate["high"], truth - accuracy("run", x, y)))
+    assert all(holds for holds, _ in held) and max(gain for _, gain in held) > 0.4
+
+
 def test_a_searchs_sets_cover_in_new_domains(rng):
     x, y = map(np.concatenate, zip(*(clusters(rng, 150, 0.9) for _ in range(40)), strict=True))
     np.savez("old.npz", x=x[:3000], y=y[:3000], domain=np.repeat(np.arange(20), 150))

@@ -33,6 +33,18 @@ def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
 
+def test_predict_gives_the_likeliest_class_unless_a_threshold_is_asked_for():
+    x = np.random.default_rng(0).normal(size=(800, 2))
+    y = x[:, 0] + np.random.default_rng(1).normal(size=800) > 2
+    model = fastdg.DomainClassifier(**QUICK).fit(x, y, np.arange(800) % 4)
+    shares = model.predict_proba(x)
+    assert (model.predict(x) == shares.argmax(1)).all()
+    assert (model.set_params(threshold=0.2).predict(x) == (shares[:, 1] >= 0.2)).all()
+    assert model.set_params(threshold="auto").predict(x).sum() > 3 * shares.argmax(1).sum()
+    with pytest.raises(ValueError, match="threshold must be"):
+        model.set_params(threshold=2.0).fit(x, y)
+
+
 def test_routing_gives_each_fold_its_own_domains():
     x, y, domains = problem()
     model = make_pipeline(StandardScaler(), fastdg.DomainRegressor(**QUICK))
