@@ -73,7 +73,11 @@ def _early_parser(prog: str) -> Parser:
     """The flags that decide which method runs, and so which other flags there are."""
     parser = Parser(prog=prog, add_help=False)
     add = parser.add_argument
-    add("--method", metavar="NAME|FILE.py:CLASS", help=f"{', '.join(METHODS)}, or your own (default: {DEFAULT_METHOD})")
+    add(
+        "--method",
+        metavar="NAME|FILE.py:CLASS",
+        help=f"{', '.join(METHODS)}, hduva, or your own (default: {DEFAULT_METHOD})",
+    )
     add("--config", metavar="FILE", help=CONFIG_HELP)
     add("--out", type=Path, metavar="DIR", help="folder for the run's files (default: a new one under runs/)")
     add(

@@ -67,7 +67,7 @@ class DANN(Method, flag="dann"):
 
 
 def _take_the_stored_size(layer: nn.Module, weights: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """fastdg 0.1.0 gave every domain an output, and its checkpoints go on that way."""
+    """A checkpoint may have an output for every domain, and its run goes on that way."""
     for name, weight in layer.named_parameters():
         if len(weights[prefix + name]) > MOST_OUTPUTS:
             weight.data = weight.new_empty(weights[prefix + name].shape)

@@ -8,9 +8,7 @@ from fastdg import setting
 from fastdg._shared._errors import InputError
 from fastdg._shared._random import generator_for
 from fastdg.data.sampling import hold_out
-from fastdg.methods.parts import (
-    linear_head,
-)
+from fastdg.methods.parts import linear_head
 from fastdg.train import Method
 from fastdg.train.inference import infer
 

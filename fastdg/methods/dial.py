@@ -6,9 +6,7 @@ from torch import Tensor
 
 from fastdg import setting
 from fastdg._shared._numeric import widened
-from fastdg.methods.parts import (
-    input_sample,
-)
+from fastdg.methods.parts import input_sample
 from fastdg.models import Outputs
 from fastdg.models.layers import mode
 from fastdg.train import Batch, Method

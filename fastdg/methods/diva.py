@@ -7,10 +7,7 @@ from torch.distributions import Normal, kl_divergence
 
 from fastdg import setting
 from fastdg._shared._numeric import widened
-from fastdg.methods.parts import (
-    domain_outputs,
-    input_sample,
-)
+from fastdg.methods.parts import domain_outputs, input_sample
 from fastdg.models import Outputs
 from fastdg.models.hduva import decoder_for, normal_of
 from fastdg.models.layers import trainable_copy

@@ -12,9 +12,7 @@ from fastdg._shared._errors import InputError
 from fastdg._shared._numeric import widened
 from fastdg._shared._random import generator_for
 from fastdg.data import DomainDataset
-from fastdg.methods.parts import (
-    input_sample,
-)
+from fastdg.methods.parts import input_sample
 from fastdg.models import Outputs
 from fastdg.train import Batch, Draw, Method
 

@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 
 from fastdg import setting
-from fastdg.methods.parts import (
-    members_of,
-)
+from fastdg.methods.parts import members_of
 from fastdg.methods.warming import AfterWarmUp
 from fastdg.models import Outputs
 from fastdg.train import Batch

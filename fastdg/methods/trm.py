@@ -8,13 +8,7 @@ from torch import Tensor
 
 from fastdg import setting
 from fastdg._shared._numeric import widened
-from fastdg.methods.parts import (
-    domain_outputs,
-    errors_of,
-    head_matrix,
-    members_of,
-    with_ones,
-)
+from fastdg.methods.parts import domain_outputs, errors_of, head_matrix, members_of, with_ones
 from fastdg.methods.warming import AfterWarmUp
 from fastdg.models import Outputs
 from fastdg.train import Batch

@@ -54,7 +54,7 @@ def all_are_large(monkeypatch):
 
 def freeze(inputs, backbone, samples):
     model = SimpleNamespace(backbone=backbone, pretrained=None, mean=None, std=None)
-    return frozen.FrozenEncoder.above(inputs, samples, model, [])
+    return frozen.FrozenEncoder.above(inputs, samples, model, Context())
 
 
 def frozen_images(context):

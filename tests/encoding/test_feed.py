@@ -55,7 +55,7 @@ def embedder(files, device, workers=0):
         SimpleNamespace(backbone="cnn", pretrained=None, mean=None, std=None),
     )
     encoder = FrozenEncoder.above(
-        ImageEncoder(shape=[3, 8, 8], pixel_max=255.0, size=8, stored_size=8), samples, model, []
+        ImageEncoder(shape=[3, 8, 8], pixel_max=255.0, size=8, stored_size=8), samples, model, Context()
     )
     return encoder, encoder.prepare(samples, context), context
 

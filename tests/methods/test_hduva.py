@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from commands import run, stored
 from steps import batch_of, started
 from torch import nn
 from toys import FOR_VECTORS
@@ -53,3 +55,20 @@ def test_betas_warm_up_and_gamma_y_weighs_the_cross_entropy(data):
         [2 * early["kl_y"], 6 * early["kl_d"], early["reconstruction"]],
         [late["kl_y"], late["kl_d"], late["reconstruction"]],
     )
+
+
+@pytest.mark.not_repeated
+def test_it_is_named_as_a_method_and_takes_its_flags(arrays, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("d.npz", **arrays)
+    common = f"--data d.npz --test-domains {arrays['domain'][0]} --epochs 1 --device cpu --zy-dim 5"
+    assert "no effect" not in run(f"train {common} --method hduva --out named").err
+    run(f"train {common} --model hduva --method erm --out model")
+    named, model = (fastdg.load(folder) for folder in ("named", "model"))
+    assert isinstance(named, fastdg.HDUVA) and named.head.in_features == 5
+    torch.testing.assert_close(named.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+    run(f"compare {common.removesuffix('--zy-dim 5')} --methods erm hduva --seeds 1 --out table")
+    kinds = {path.parts[-4]: stored(path)["config"]["model"] for path in tmp_path.glob("table/*/*/*/results.json")}
+    assert (kinds["erm"], kinds["hduva"]) == ("erm", "hduva")
+    assert fastdg.Experiment(method="hduva") == fastdg.Experiment(model={"kind": "hduva"}, method="erm")

@@ -38,10 +38,7 @@ def by_row(batch: Batch, values: Tensor) -> Tensor:
 
 
 def narrowed(table: Tensor, generator: torch.Generator) -> Tensor:
-    """At most `WIDEST_ROW` columns, holding a random choice of each row's samples.
-
-    Only a checkpoint of fastdg 0.1.0 has a wider table.
-    """
+    """At most `WIDEST_ROW` columns, holding a random choice of each row's samples. A checkpoint's may have more."""
     if table.shape[1] <= WIDEST_ROW:
         return table
     luck = torch.rand(table.shape, generator=generator).masked_fill_(table < 0, -1)
