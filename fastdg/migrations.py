@@ -76,14 +76,14 @@ def model(described: Values, tensors: dict[str, Tensor]) -> tuple[Values, dict[s
             "coverage_scales": torch.ones(2, 1, errors.shape[1]),
             "coverage_origin": torch.zeros(errors.shape[1]),
             "coverage_bounds": torch.tensor([[-torch.inf], [torch.inf]]),
-            "coverage_reach": torch.tensor(torch.inf),
+            "coverage_reach": torch.full((2,), torch.inf),
         }
     return _with_learner(described), tensors
 
 
 def _with_learner(blueprint: Values) -> Values:
     """Up to 50fe503, a forest and a blend were named as backbones."""
-    if blueprint["backbone"] not in ("(forest)", "(blend)"):
+    if blueprint.get("backbone") not in ("(forest)", "(blend)"):
         return blueprint
     members = blueprint.get("members") and [*map(_with_learner, blueprint["members"])]
     return blueprint | {"backbone": "linear", "learner": blueprint["backbone"][1:-1], "members": members}

@@ -111,7 +111,7 @@ def adapt(
     steps = _with_proven_labels(records, source, rows)
     correction, own = corrected_by(steps, source, rows), on_own_labels(source, rows, steps)
     held_out, calibrated_on = for_coverage(cases, steps, own)
-    outputs = correction.outputs(source, rows)
+    shift = shift_of(task, source, new, vectors, rows, correction.outputs(source, rows))
     summary = {
         "kind": "adapt",
         "run": str(run),
@@ -120,8 +120,8 @@ def adapt(
         "steps": [record for record in records if record["applied"]],
         "passed_over": [record for record in records if not record["applied"]],
         "gain_metric": gain_metric,
-        "estimate": estimate_of(cases, steps, metric, source, rows, own),
-        "shift": shift_of(task, source, new, vectors, rows, outputs),
+        "estimate": estimate_of(cases, steps, metric, source, rows, own, shift["unfamiliar"]["share"]),
+        "shift": shift,
         "coverage_from": calibrated_on,
         "holds_new_rows": False,
         "notes": notes,

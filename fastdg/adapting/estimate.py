@@ -75,9 +75,18 @@ def for_coverage(cases: Sequence[Case], steps: Sequence[str], own: OwnLabels | N
 
 
 def estimate_of(
-    cases: Sequence[Case], steps: Sequence[str], metric: str, source: Source, new: Rows, own: OwnLabels | None
+    cases: Sequence[Case],
+    steps: Sequence[str],
+    metric: str,
+    source: Source,
+    new: Rows,
+    own: OwnLabels | None,
+    unlike: float,
 ) -> dict[str, Any]:
-    """From the held-out domains, moved by how sure the model is of the new data, and then by any labels there."""
+    """From the held-out domains, moved by how sure the model is of the new data, and then by any labels there.
+
+    `unlike` is the share of the new rows that are unlike any in training, for which those domains count for less.
+    """
     by_domain: dict[int, tuple[Case, list[float]]] = {}
     for case in cases:
         if case.kind == AS_IT_IS and (score := case.answers(steps).score(metric)) is not None:
@@ -97,7 +106,7 @@ def estimate_of(
     noise = Z * error if math.isfinite(error) else 0.0
     low, high = min(low, value - noise), max(high, value + noise)
     if own is not None and (measured := own.score(metric)) is not None:
-        value, low, high = _with_labels(value, (high - low) / (2 * Z), *measured)
+        value, low, high = _with_labels(value, (high - low) / (2 * Z) / max(1 - unlike, 0.01), *measured)
     least, most = LIMITS.get(metric, (0, 1))
     return about | {key: min(max(one, least), most) for key, one in (("value", value), ("low", low), ("high", high))}
 

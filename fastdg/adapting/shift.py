@@ -9,7 +9,6 @@ from fastdg.adapting.new_data import NewData
 from fastdg.adapting.source import Source
 from fastdg.adapting.steps import Rows
 from fastdg.encoding.kinds import Encoded
-from fastdg.encoding.table import TableEncoder
 from fastdg.experiment.columns import shift_between
 from fastdg.predicting.familiarity import Known
 
@@ -28,7 +27,7 @@ def shift_of(
 
 
 def _columns(task: Encoded, source: Source, new: NewData) -> list[dict[str, Any]]:
-    if not isinstance(task.encoder, TableEncoder):
+    if not task.encoder.column_encoders():
         return []
     ours, theirs = source.sample.positions.numpy(), new.samples.positions[:: 1 + len(new.samples) // MOST_ROWS].numpy()
     shifts = shift_between(task, task.raw.train.x.at(ours), new.later.x.at(theirs))

@@ -18,7 +18,6 @@ from fastdg.data.runtime import Runtime
 from fastdg.encoding.encoder import Encoder, state_of
 from fastdg.encoding.kinds import Encoded
 from fastdg.encoding.statistics import vector_statistics
-from fastdg.encoding.table import TableEncoder
 from fastdg.experiment import Experiment
 from fastdg.experiment.config import python_files, stored_config
 from fastdg.experiment.job import encode, runtime_for
@@ -67,11 +66,7 @@ def training_of(run: Path, data: Any, inputs: Any, trust_code: bool, **reading: 
 
 def as_the_model_saw(task: Encoded, own: Encoder) -> Encoded:
     """Encoded by the model's own encoder, which another release may have fitted otherwise."""
-    if isinstance(own, TableEncoder) and isinstance(task.encoder, TableEncoder):
-        # Only a lookup that was just fitted knows its rows' held-out values.
-        fresh = {repr((one.kind, one.headers(), one.shape)): one for one in task.encoder.columns if one.networks()}
-        own = replace(own, columns=[fresh.get(repr((one.kind, one.headers(), one.shape)), one) for one in own.columns])
-    if own.kind not in ("table", "array") or state_of(own) == state_of(task.encoder):
+    if state_of(own := own.in_place_of(task.encoder)) == state_of(task.encoder):
         return task
     prepared = own.prepare(task.prepared.with_inputs_of(task.raw.train), replace(task.context, notes=[], skipped={}))
     return replace(task, encoder=own, prepared=prepared, **task.parts_with_inputs_of(prepared))

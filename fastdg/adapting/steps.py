@@ -20,7 +20,8 @@ ROWS_FOR_A_MEAN, ROWS_FOR_A_COVARIANCE = 5, 500
 ROWS_FOR_A_DOMAIN = 20  # the same, for the whole domain's moments and shares
 SHRINKAGE, MIX = 0.3, 0.7  # of a covariance; the new discriminant's share of the outputs
 SCALES = [2 ** (power / 2) for power in range(-10, 3)]
-FREEDOM = {"classification": 4.0, "multilabel": 3.0, "regression": 0.3}  # the prior variance of what labels may change
+# The prior variance of what labels may change: in a standardised target, in a flag's logit and in a class's.
+FREE_IN_UNITS, FREE_IN_FLAGS, FREE_IN_CLASSES = 0.3, 3.0, 4.0
 FEWEST_CLASSES = 0.6  # of training's effective number, that the answers must spread over
 FEWEST_ROWS = 100  # to find clusters in
 TO_LABEL = 200
@@ -84,11 +85,13 @@ def _refitted(source: Source, rows: Rows, before: Correction, slopes: bool = Tru
     solver, goal = LBFGS([change, doubt], max_iter=30, line_search_fn="strong_wolfe"), source.goal
     noise = 2 * float((outputs - rows.labels).var(correction=0).clamp(0.02, 4)) if goal.has_units else 1.0
 
+    freedom = FREE_IN_UNITS if goal.has_units else FREE_IN_FLAGS if goal.has_flags else FREE_IN_CLASSES
+
     @torch.enable_grad()
     def loss() -> Tensor:
         solver.zero_grad()
         fit = goal.losses((1 - doubt) * outputs + x @ change.T, rows.labels).sum() / noise
-        total = (fit + change.square().sum() / (2 * FREEDOM[goal.name]) + 10 * doubt.square()) / len(x)
+        total = (fit + change.square().sum() / (2 * freedom) + 10 * doubt.square()) / len(x)
         total.backward()
         return total
 

@@ -75,6 +75,7 @@ class Job:
     def open(self, path: Path, resume: bool) -> None:
         run = self.run
         self.folder = SharedFolder(path, "run", resume, run.ranks)
+        run.digests = run.ranks.on_first(lambda: run.digests)  # of the model as it is before any fitting
         if self.learner.trainer is not None:
             self.learner.trainer.keep_in(self.folder, resume)
         elif resume:

@@ -1,7 +1,7 @@
 """Sets and intervals that hold the truth as often as was asked: split conformal prediction, on held-out domains.
 
 A row like those in training gets the limit that the held-out errors give. Domains differ, so the less familiar a row
-is, the nearer its limit comes to a cautious one, and farther out than the held-out domains lay it grows with distance.
+is, the nearer its limit comes to a cautious one. Farther out than the held-out domains lay, it grows with the distance.
 """
 
 import math
@@ -36,7 +36,7 @@ class Coverage(NamedTuple):
     scales: Tensor  # [2, knots, columns]: predictions, less `origin`, and the errors' unit at each
     origin: Tensor  # [columns]
     bounds: Tensor  # [2, columns], which no interval passes
-    reach: Tensor  # the distance up to which the errors speak for a row
+    reach: Tensor  # two distances: where limits begin to grow, and beyond which the errors hardly speak for a row
 
     def limits(self, coverage: float, names: list[str]) -> Tensor:
         """`[2, columns]`: errors that so many of the held-out ones stay within."""
@@ -82,8 +82,8 @@ def calibrate(
             model.register_buffer(f"{prefix}_{name}", tensor.to(runtime.device))
 
 
-def _known_of(model: Classifier, data: DomainDataset, runtime: Runtime) -> tuple[Known, float]:
-    """And the reach: how far a domain's rows usually lie from the others', or the farther rows from their own."""
+def _known_of(model: Classifier, data: DomainDataset, runtime: Runtime) -> tuple[Known, Tensor]:
+    """And the reach: how far a domain's rows lie from the others', or the farthest from their own."""
 
     def vectors_of(some: DomainDataset) -> Tensor:
         return torch.cat([batch.float().cpu() for batch in infer(Vectors(model), some, runtime)])
@@ -93,10 +93,11 @@ def _known_of(model: Classifier, data: DomainDataset, runtime: Runtime) -> tuple
     vectors, groups = vectors_of(data), [data.in_domains(names) for names in domain_groups(data)]
     away = [Known.of(vectors[~group]).distances(vectors[group]) for group in groups if not group.all()]
     known = Known.of(vectors)
-    return known, max(1, float(known.usual[90]), float(torch.cat(away).median()) if away else 0)
+    between = torch.cat([*away, torch.ones(1)]).quantile(torch.tensor([0.5, 0.9]))
+    return known, torch.maximum(known.usual[[90, UNLIKE]], between).clamp(min=1)
 
 
-def _coverage_of(held: HeldOut, train: DomainDataset, reach: float) -> Coverage:
+def _coverage_of(held: HeldOut, train: DomainDataset, reach: Tensor) -> Coverage:
     outputs = held.outputs.cpu().double().reshape(len(held.labels), -1)
     errors = train.goal.errors(outputs, held.labels)
     outputs = outputs[:, : errors.shape[1]]
@@ -111,7 +112,7 @@ def _coverage_of(held: HeldOut, train: DomainDataset, reach: float) -> Coverage:
         scales[1] = scales[1].clamp(min=errors.mean(0) / 20 + 1e-30)
         least, most = torch.cat([one.labels.reshape(-1, len(origin)) for one in (train, held)]).aminmax(dim=0)
         bounds = bounds.where(torch.stack([least < 0, most > 0]), 0)
-    coverage = Coverage(errors, scales.float().double(), origin, bounds, torch.tensor(reach))
+    coverage = Coverage(errors, scales.float().double(), origin, bounds, reach)
     columns = [_ranked(column, held.domains) for column in (errors / coverage.units(outputs)).T]
     return coverage._replace(errors=nn.utils.rnn.pad_sequence(columns, padding_value=math.nan).permute(2, 0, 1))
 
@@ -174,29 +175,36 @@ def coverage_of(model: Classifier) -> Coverage:
     return Coverage(*(model.get_buffer(f"coverage_{name}").cpu().double() for name in Coverage._fields))
 
 
-def widened(limits: Tensor, reach: Tensor, known: Known, distances: Tensor) -> Tensor:
+def _widened(limits: Tensor, reach: Tensor, usual: Tensor, distances: Tensor) -> Tensor:
     """`[rows, columns]`. The nearer half of the known rows would get no caution, and the farthest all of it."""
-    usual = known.usual.cpu().double()
-    caution = torch.searchsorted(usual[50:UNLIKE], distances.contiguous()).double() / (UNLIKE - 50)
-    factor = torch.maximum((distances / reach).clamp(1, MOST_WIDENING), distances / max(reach, usual[UNLIKE]))
-    return limits[0].lerp(limits[1], caution[:, None]) * factor[:, None]
+    caution = torch.searchsorted(usual[50:UNLIKE], distances.contiguous()).double()[:, None] / (UNLIKE - 50)
+    factor = torch.maximum((distances / reach[0]).clamp(1, MOST_WIDENING), distances / reach[1])
+    return limits[0] ** (1 - caution) * limits[1] ** caution * factor[:, None]
 
 
 def covering(
-    outputs: Tensor, chosen: Tensor, limits: Tensor, stored: Coverage, goal: Objective, names: list[str]
+    model: Classifier, outputs: Tensor, distances: Tensor, coverage: float, goal: Objective, names: list[str]
 ) -> dict[str, list[Any]]:
     """The further columns. A set is never empty: it has the class that was chosen, and then others by probability."""
+    stored, known = coverage_of(model), known_to(model)
+    limits = stored.limits(coverage, names)
+    limits = _widened(limits, stored.reach, known.usual.cpu().double(), distances) if known else limits[0]
+    # Far out, a model may be sure and wrong. Its answer counts as a guess with this chance, whatever its errors were.
+    guess = (1 - stored.reach[1] / distances).clamp(min=0)
+    least_share = (1 - (1 - coverage) / guess).clamp(min=0)[:, None]  # of the classes
     if goal.has_classes:
-        logs = outputs.log_softmax(1).scatter(1, chosen.long()[:, None], torch.inf)
+        logs = outputs.log_softmax(1).scatter(1, model.decide(outputs)[:, None], torch.inf)
         ordered, order = logs.sort(dim=1, descending=True, stable=True)
-        rows = zip(order.tolist(), (-ordered <= limits).sum(1).tolist(), strict=True)
+        sizes = ((-ordered <= limits) | (torch.arange(len(names)) < least_share * len(names))).sum(1)
+        rows = zip(order.tolist(), sizes.tolist(), strict=True)
         return {"set": ["|".join(names[i] for i in row[:size]) for row, size in rows]}
     if goal.has_units:
         half = limits * stored.units(outputs)
         ends = {"low": outputs - half, "high": outputs + half}
         columns = {title: end.clamp(*stored.bounds).numpy() for title, end in ends.items()}
     else:
-        columns = {"set": np.where(F.softplus(outputs.abs()) <= limits, "0|1", np.where(outputs > 0, "1", "0"))}
+        is_open = (F.softplus(outputs.abs()) <= limits) | (least_share > 0.5)
+        columns = {"set": np.where(is_open, "0|1", np.where(outputs > 0, "1", "0"))}
     return {
         f"{title}_{name}" if len(names) > 1 else title: values[:, place].tolist()
         for place, name in enumerate(names)

@@ -3,7 +3,6 @@
 import copy
 import os
 import warnings
-from collections import OrderedDict
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
@@ -20,11 +19,10 @@ from fastdg._shared._threads import held
 from fastdg.data.dataset import DomainDataset, unlabelled
 from fastdg.data.runtime import Runtime
 from fastdg.encoding.encoder import Context, Encoder
-from fastdg.encoding.frozen import FrozenEncoder
 from fastdg.models.blueprint import Blueprint
 from fastdg.models.classifier import Classifier
 from fastdg.outputs import BEST, MODEL, RESULTS, read_json
-from fastdg.predicting.coverage import WithDistance, coverage_of, covering, known_to, widened
+from fastdg.predicting.coverage import WithDistance, coverage_of, covering, known_to
 from fastdg.predicting.export import Checked, export
 from fastdg.reading.table_files import as_pandas, is_frame
 from fastdg.reading.task import Request, skipped_notes
@@ -91,10 +89,11 @@ class Predictor:
         import pandas as pd
 
         inputs, goal, classes = as_pandas(inputs), self.blueprint.goal, self.blueprint.classes
+        names = list(map(str, classes))
         with held(self.module):
-            stored = None if coverage is None else coverage_of(self.module)
-            limits = stored.limits(coverage, list(map(str, classes))) if stored and coverage is not None else None
-            known = known_to(self.module) if stored or warn_unfamiliar else None
+            if coverage is not None:  # It may be refused before any work.
+                coverage_of(self.module).limits(coverage, names)
+            known = known_to(self.module) if coverage or warn_unfamiliar else None
             runtime = Runtime.alone(self.module, device, "float32", workers)
         with _later(Request(**reading, augment=False), runtime) as context, closing(runtime.loader):
             later = self.encoder.read(inputs, context)
@@ -106,9 +105,10 @@ class Predictor:
                 raise InputError("found nothing to predict for in the inputs")
             with closing(self._outputs(samples, context, with_distances=bool(known))) as computed:
                 batches: Iterator[Tensor] = computed
-                if stored or known:
+                if coverage or known:
                     outputs = torch.cat([batch.cpu() for batch in computed]).reshape(len(samples), -1)
-                    outputs, distances = outputs[:, : len(classes)], outputs[:, -1].double()
+                    distances = outputs[:, -1].double() if known else torch.zeros(len(outputs))
+                    outputs = outputs[:, : len(classes)]
                     batches = iter(outputs.split(1 << 14))
                 values = np.concatenate([self._answers(some, probabilities) for some in batches])
             if known and (unlike := int(known.are_unlike(distances).sum())) > MANY_UNLIKE * len(samples):
@@ -126,10 +126,9 @@ class Predictor:
             columns[1] = pd.Index(classes).take(columns[1].astype(int))
         else:
             headers = ["name", *(name if isinstance(name, str) else f"output {name}" for name in classes)]
-        if stored and limits is not None:
-            limits = widened(limits, stored.reach, known, distances) if known else limits[0]
-            chosen = torch.from_numpy(values[:, 0])
-            more = covering(outputs.double(), chosen, limits, stored, goal, list(map(str, classes)))
+        if coverage:
+            with held(self.module):
+                more = covering(self.module, outputs.double(), distances, coverage, goal, names)
             headers, columns = [*headers, *more], [*columns, *more.values()]
         for column in kept:
             own = inputs[column.header].to_numpy() if is_frame(inputs) and column.header in inputs else column.cells
@@ -165,9 +164,7 @@ class Predictor:
         """
         if self.blueprint.backbone is None:
             raise InputError("only your code knows this model's inputs; pass it to torch.export.export yourself")
-        encoder, blueprint = self.encoder, self.blueprint
-        if isinstance(encoder, FrozenEncoder):
-            blueprint, encoder = encoder.blueprint, encoder.inputs
+        encoder, blueprint = self.encoder.of_inputs(), self.encoder.first_network(self.blueprint)
         results = read_json(self.folder / RESULTS) if self.folder else None
         if data is not None:
             encoder.read(data, Context(later=True))  # Unlike the training file, it must be readable.
@@ -192,11 +189,7 @@ class Predictor:
 
     def whole(self) -> Classifier:
         """The module, with any frozen backbone in front of it."""
-        if not isinstance(self.encoder, FrozenEncoder):
-            return self.module
-        whole = copy.deepcopy(self.module)
-        whole.featurizer = nn.Sequential(OrderedDict(frozen=self.encoder.network, top=whole.featurizer)).eval()
-        return whole
+        return self.encoder.before(self.module)
 
 
 @dataclass
@@ -215,8 +208,8 @@ def load(run_dir: Place, model: Classifier | None = None, *, trust_code: bool = 
     input; of a model of text or tables, it turns a list of strings or a table into a batch.
     """
     predictor = Predictor.load(run_dir, trust_code, model=model)
-    whole, encoder = predictor.whole(), predictor.encoder
-    whole.preprocess = Preprocess(encoder.inputs if isinstance(encoder, FrozenEncoder) else encoder)
+    whole = predictor.whole()
+    whole.preprocess = Preprocess(predictor.encoder.of_inputs())
     return whole
 
 
