@@ -5,8 +5,12 @@ import re
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+import torch
+
 import fastdg
+from fastdg.encoding.kinds import ENCODERS
 from fastdg.methods import METHODS
+from fastdg.objectives import OBJECTIVES
 
 PACKAGE = Path(fastdg.__file__).parent
 # From the top down. A module may import from its own layer and from those below it.
@@ -71,3 +75,70 @@ def test_the_trainer_names_no_method():
         for file in (PACKAGE / "train").rglob("*.py")
     }
     assert found and {name: words for name, words in found.items() if words} == {}
+
+
+def nodes_outside(*owners):
+    """Each with where it is."""
+    for module, file in FILES.items():
+        if not module.removeprefix("fastdg.").startswith(owners):
+            yield from (
+                (f"{module}:{getattr(node, 'lineno', 0)}", node) for node in ast.walk(ast.parse(file.read_text()))
+            )
+
+
+def comparisons_outside(*owners):
+    """Each side's source, and those of its items if it is a literal. Looking a name up in a literal is one too."""
+    for place, node in nodes_outside(*owners):
+        if isinstance(node, ast.Compare):
+            sides = [node.left, *node.comparators]
+            yield place, [ast.unparse(item) for side in sides for item in getattr(side, "elts", [side])]
+        elif isinstance(node, ast.Dict):
+            yield place, [ast.unparse(key) for key in node.keys if key]
+
+
+def test_the_objective_is_asked_and_its_name_is_not_compared():
+    names = "|".join(OBJECTIVES)
+    named = re.compile(rf"'({names})'|({names.upper()})(\.name)?")
+    found = [
+        (place, sides)
+        for place, sides in comparisons_outside("objectives")
+        # Tokens are also what a tokeniser gives.
+        if {*filter(named.fullmatch, sides)} - {"TOKENS"}
+    ]
+    assert found == []
+
+
+def test_the_encoder_is_asked_and_its_kind_is_not_tested():
+    kinds, classes = {repr(kind) for kind in ENCODERS}, {kind.__name__ for kind in ENCODERS.values()}
+    found = [
+        place
+        for place, sides in comparisons_outside("encoding", "migrations")
+        if kinds & set(sides) and any(re.fullmatch(r"(?!(.*\.)?(task|raw)\.kind).*\.kind", side) for side in sides)
+    ]
+    for place, node in nodes_outside("encoding"):
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "isinstance":
+            found += [place] * bool(classes & set(re.findall(r"\w+", ast.unparse(node.args[1]))))
+    assert found == []
+
+
+def test_only_the_migrations_know_an_older_release():
+    words = re.compile(r"encoding_version|plain_backbone|c2c6c19|5f28a95|50fe503|fastdg 0\.\d", re.IGNORECASE)
+    assert [module for module, file in FILES.items() if words.search(file.read_text())] == ["fastdg.migrations"]
+
+
+def test_pytorchs_private_names_are_in_one_module():
+    objects = torch.ones(1), torch.nn.Identity(), torch.optim.SGD([torch.ones(1)])
+    members = {name for one in objects for name in dir(one) if re.match("_[a-z]", name)}
+    members -= {"_load_from_state_dict"}  # PyTorch's manual says to override it.
+    assert members >= {"_version", "_modules", "_optimizer_step_pre_hooks"}
+    found = []
+    for place, node in nodes_outside("_shared._private"):
+        if isinstance(node, ast.ImportFrom | ast.Import):
+            paths = [".".join(filter(None, [getattr(node, "module", None), alias.name])) for alias in node.names]
+        elif isinstance(node, ast.Attribute):
+            paths = [ast.unparse(node)]
+            found += [place] * (node.attr in members and ast.unparse(node.value) != "self")
+        else:
+            continue
+        found += [place for path in paths if re.match(r"(torch|nn|F)(\.\w+)*\._[A-Za-z]", path)]
+    assert found == []

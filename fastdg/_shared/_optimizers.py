@@ -18,4 +18,4 @@ class LBFGS(_Unguarded, torch.optim.LBFGS):
 
 class AdamW(_Unguarded, torch.optim.AdamW):
     step = torch.no_grad()(unwrap(torch.optim.AdamW.step))
-    step.hooked = True  # type: ignore[attr-defined]  # or else PyTorch wraps it for its profiler, which a small step feels
+    step.hooked = True  # or else PyTorch wraps it for its profiler, which a small step feels

@@ -107,11 +107,11 @@ def mark_dynamic(x: Tensor, axis: int) -> None:
 
 def at_most_graphs(count: int) -> AbstractContextManager[Any]:
     """One more, like any other failure to compile, raises."""
-    return torch._dynamo.config.patch(recompile_limit=count, fail_on_recompile_limit_hit=True, suppress_errors=False)  # type: ignore[no-any-return]
+    return torch._dynamo.config.patch(recompile_limit=count, fail_on_recompile_limit_hit=True, suppress_errors=False)
 
 
 def allowing_retain_graph() -> AbstractContextManager[Any]:
-    return torch._functorch.config.patch(donated_buffer=False)  # type: ignore[no-any-return]
+    return torch._functorch.config.patch(donated_buffer=False)
 
 
 # The processor.

@@ -3,7 +3,6 @@
 from typing import Any
 
 from fastdg._shared._text import aligned, printable
-from fastdg.encoding.frozen import FrozenEncoder
 from fastdg.experiment.figures import beside_the_guess, in_digits, written
 from fastdg.experiment.job import Job
 from fastdg.objectives import OBJECTIVES, merit, metric_behind
@@ -38,10 +37,8 @@ def _recipe(job: Job) -> str:
     training, model, encoder = job.experiment.training, job.experiment.model, job.task.encoder
     text = f"learning rate {training.lr:g}" + (f" ({training.head_lr:g} for the head)" if training.head_lr else "")
     text += ", batch norm frozen" if training.freeze_batch_norm else ""
-    steps = job.learner.blueprint.normalisation
-    if isinstance(encoder, FrozenEncoder):
-        text += f", {model.adapter} above the frozen backbone"
-        steps, encoder = encoder.blueprint.normalisation, encoder.inputs
+    text += f", {model.adapter} above the frozen backbone" if model.freeze_backbone else ""
+    steps, encoder = encoder.first_network(job.learner.blueprint).normalisation, encoder.of_inputs()
     if not steps or encoder.in_words():  # Text has no normalisation, and each column of a table has its own.
         return text
 
@@ -86,5 +83,5 @@ def closing(results: dict[str, Any]) -> str:
     kept = f"epoch {results['best_epoch']}: " if results["best_epoch"] else ""
     text = f"{aligned(rows, left=2)}\n\n{kept}{', '.join(figures)}"
     official = (results["splits"]["test"] or {}).get("wilds", {})
-    overall = [f"{k} {v:.4g}" for k, v in official.items() if ":" not in k and isinstance(v, float)]
+    overall = [f"{k} {in_digits(v)}" for k, v in official.items() if ":" not in k and isinstance(v, float)]
     return f"{text}\nWILDS's test scores: {', '.join(overall)}" if overall else text

@@ -26,6 +26,9 @@ class ColumnEncoder(Encoder):
     def headers(self) -> list[str]:
         return [self.name]
 
+    def is_free_text(self) -> bool:
+        return False
+
     def values(self, table: Table, context: Context) -> Tensor:
         """`[N, ...]`: each cell as numbers, with NaN for a gap, or as places in a list."""
         raise NotImplementedError

@@ -84,9 +84,17 @@ class Encoder:
         """Those whose weights are saved with it."""
         return []
 
-    def first_stage(self, blueprint: Blueprint) -> tuple["Encoder", Blueprint]:
-        """Of a model with this blueprint: the encoder of its raw inputs, and the first network that those reach."""
-        return self, blueprint
+    def in_place_of(self, fresh: "Encoder") -> "Encoder":
+        """For a stored model's own training rows, to which `fresh` has just been fitted: the one to encode them by."""
+        return fresh
+
+    def of_inputs(self) -> "Encoder":
+        """The one that `prepare`s the raw inputs."""
+        return self
+
+    def first_network(self, blueprint: Blueprint) -> Blueprint:
+        """That the prepared inputs reach, in a model with this blueprint."""
+        return blueprint
 
     def before(self, model: Classifier) -> Classifier:
         """`model`, with what `embed` does in front of it."""

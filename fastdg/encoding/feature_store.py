@@ -27,7 +27,7 @@ class Index:
 
     def __contains__(self, key: str) -> bool:
         wanted = key.encode()
-        return any(keys[min(keys.searchsorted(wanted), len(keys) - 1)] == wanted for keys in self.entries)
+        return any(keys[min(int(keys.searchsorted(wanted)), len(keys) - 1)] == wanted for keys in self.entries)
 
 
 class FeatureStore:

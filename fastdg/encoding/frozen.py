@@ -128,8 +128,11 @@ class FrozenEncoder(Encoder):
         features[prepared.positions.numpy()] = rows
         return prepared.with_inputs(features)
 
-    def first_stage(self, blueprint: Blueprint) -> tuple[Encoder, Blueprint]:
-        return self.inputs, self.blueprint
+    def of_inputs(self) -> Encoder:
+        return self.inputs
+
+    def first_network(self, blueprint: Blueprint) -> Blueprint:
+        return self.blueprint
 
     def before(self, model: Classifier) -> Classifier:
         whole = copy.deepcopy(model)

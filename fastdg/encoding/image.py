@@ -96,6 +96,9 @@ class ImageEncoder(ArrayEncoder):
                 f"to this model {black:g} is black and {white:g} is white"
             )
 
+    def in_place_of(self, fresh: Encoder) -> Encoder:
+        return fresh
+
     def for_export(self) -> dict[str, Any]:
         steps = {"any_size": True, "draft_size": self.draft_size, "pixel_range": self.pixel_range or SIXTEEN_BITS}
         return {"preprocessing": state_of(self) | steps}

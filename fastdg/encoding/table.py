@@ -67,7 +67,7 @@ class TableEncoder(Encoder):
         if len(scales) >= WIDE and max(scales) < OTHER_UNITS * min(scales):  # An embedding's geometry matters.
             common: dict[str, Any] = {"scale": float(np.sqrt(np.mean(np.square(scales)))), "logarithm": None}
             columns = [replace(one, **common) if isinstance(one, NumberEncoder) else one for one in columns]
-        if texts := sorted(one.name for one in columns if isinstance(one, WordsEncoder) and not one.tags):
+        if texts := sorted(one.name for one in columns if one.is_free_text()):
             texts.sort(key=lambda name: sum(map(len, table[name].cells[train.positions.numpy()])))  # A title first.
             columns += filter(None, [SentenceEncoder.of(table, texts, train, context)])
         if not is_basic:  # In an order of their own, so that the file's makes no other model.
@@ -134,6 +134,11 @@ class TableEncoder(Encoder):
 
     def sums_in_float32(self) -> bool:
         return any(column.sums_in_float32() for column in self.columns)
+
+    def in_place_of(self, fresh: Encoder) -> Encoder:
+        """Only a lookup that was just fitted knows its rows' held-out values."""
+        new = {repr((one.kind, one.headers(), one.shape)): one for one in fresh.column_encoders() if one.networks()}
+        return replace(self, columns=[new.get(repr((one.kind, one.headers(), one.shape)), one) for one in self.columns])
 
     def column_encoders(self) -> list[ColumnEncoder]:
         return self.columns

@@ -74,6 +74,9 @@ class WordsEncoder(ColumnEncoder):
         own.lookup.held_out = train.positions, held_out
         return own
 
+    def is_free_text(self) -> bool:
+        return not self.tags
+
     def values(self, table: Table, context: Context) -> Tensor:
         """The places of each text's distinct terms, filled up with the place after the last."""
         texts = _terms_in(table, self.name, self.tags)

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from fastdg._shared._random import generator_for
 from fastdg.data.dataset import DomainDataset, unlabelled
 from fastdg.data.runtime import Runtime
+from fastdg.encoding.column import ColumnEncoder
 from fastdg.encoding.encoder import Context
 from fastdg.encoding.kinds import Encoded
-from fastdg.encoding.table import TableEncoder
 from fastdg.reading.table import Table
 from fastdg.train.inference import infer
 from fastdg.train.run import Run
@@ -25,7 +25,7 @@ GIVEN_AWAY = 0.97  # of the labels' variance
 def profile(task: Encoded) -> dict[str, dict[str, Any]]:
     """By header: `read_as`, the share of `gaps`, `shift`, the domains that it is `constant_in` and `empty_in`, and
     whether it `gives_label_away`. It is empty unless the inputs are a table's columns."""
-    if not isinstance(task.encoder, TableEncoder):
+    if not task.encoder.column_encoders():
         return {}
     train, parts = task.train, task.parts().values()
     order = torch.randperm(sum(map(len, parts)), generator=generator_for("profile"))[:MOST_ROWS]
@@ -34,8 +34,8 @@ def profile(task: Encoded) -> dict[str, dict[str, Any]]:
     )
     labelled = train.subset(torch.randperm(len(train), generator=generator_for("profile"))[:MOST_ROWS])
     large, targets, result = np.flatnonzero(np.bincount(domains) >= FEWEST), _targets(labelled), {}
-    for encoder in (one for one in task.encoder.columns if one.kind != "sentences"):
-        values = _comparable(task.raw.train.x, encoder, Context(task.context.request))
+    for encoder in _of_single_columns(task):
+        values = encoder.comparable(task.raw.train.x, Context(task.context.request))
         own, gaps = values[rows], np.isnan(values[rows])
         lows, highs = np.full((2, len(train.domain_names)), np.nan)
         np.fmin.at(lows, domains, own)
@@ -46,7 +46,7 @@ def profile(task: Encoded) -> dict[str, dict[str, Any]]:
         result[encoder.name] = {
             "read_as": task.columns[encoder.name],
             "gaps": float(gaps.mean()),
-            "shift": _shift(own, domains, ordered=encoder.kind != "category"),
+            "shift": _shift(own, domains, encoder.is_ordered),
             "constant_in": [train.domain_names[domain] for domain in constant if is_rare],
             "empty_in": [train.domain_names[domain] for domain in empty if is_rare],
             "gives_label_away": _gives_away(values[labelled.positions.numpy()], targets),
@@ -56,18 +56,18 @@ def profile(task: Encoded) -> dict[str, dict[str, Any]]:
 
 def with_importance(columns: dict[str, dict[str, Any]], task: Encoded, run: Run) -> dict[str, dict[str, Any]]:
     """With each one's `weight`: its share in how far the outputs move when one column at a time is shuffled."""
-    if not columns or len(columns) > MOST_WEIGHED or not isinstance(task.encoder, TableEncoder):
+    if not columns or len(columns) > MOST_WEIGHED:
         return columns
     rows = task.train.positions[torch.randperm(len(task.train), generator=generator_for("profile"))[:WEIGHED_ON]]
     x, places, start = torch.from_numpy(task.train.x[rows.numpy()]), {name: list[int]() for name in columns}, 0
-    for encoder in task.encoder.columns:
+    for encoder in task.encoder.column_encoders():
         for header in encoder.headers():
             places[header] += range(start, start + encoder.shape[0])
         start += encoder.shape[0]
 
     def outputs(inputs: torch.Tensor) -> torch.Tensor:
         found = torch.cat([*infer(run.model, unlabelled(inputs), Runtime(run.runtime.loader))]).cpu().double()
-        return found.softmax(1) if task.train.objective == "classification" else found
+        return found.softmax(1) if task.train.goal.has_classes else found
 
     usual, moves = outputs(x), {}
     for header, own in places.items():
@@ -106,29 +106,17 @@ def profile_table(columns: dict[str, dict[str, Any]], roles: dict[str, str]) -> 
 def shift_between(task: Encoded, training: Table, new: Table) -> dict[str, float]:
     """By header, the share of the new rows that would have to change for the column to look as it did in training."""
     result, count = {}, min(len(training), max(len(new), 200))
-    for encoder in (one for one in getattr(task.encoder, "columns", ()) if one.kind != "sentences"):
-        ours = _comparable(training, encoder, Context(task.context.request))[:count]
-        values = np.concatenate([ours, _comparable(new, encoder, Context(later=True))])
+    for encoder in _of_single_columns(task):
+        ours = encoder.comparable(training, Context(task.context.request))[:count]
+        values = np.concatenate([ours, encoder.comparable(new, Context(later=True))])
         order = torch.randperm(len(values), generator=generator_for("profile")).numpy()
         share, sides = len(new) / len(values), (order >= count).astype(np.int64)
-        result[encoder.name] = min(
-            1.0, _shift(values[order], sides, encoder.kind != "category") / (2 * share * (1 - share))
-        )
+        result[encoder.name] = min(1.0, _shift(values[order], sides, encoder.is_ordered) / (2 * share * (1 - share)))
     return result
 
 
-def _comparable(table: Table, encoder: Any, context: Context) -> NDArray[np.float64]:
-    """One number for each cell, and NaN for a gap. A text is known by its length."""
-    if encoder.kind in ("number", "date", "category"):
-        values = encoder.values(table, context).double().numpy()
-        return (
-            np.where(values == len(encoder.categories + encoder.rare), np.nan, values)
-            if encoder.kind == "category"
-            else values
-        )
-    if (column := table[encoder.name]).cells.ndim > 1:
-        return np.asarray(column.cells[:, 0], np.float64)
-    return np.array([len(text) or np.nan for text in column.texts()], np.float64)
+def _of_single_columns(task: Encoded) -> list[ColumnEncoder]:
+    return [one for one in task.encoder.column_encoders() if not one.joins_others]
 
 
 def _shift(values: NDArray[np.float64], domains: NDArray[np.int64], ordered: bool) -> float:
@@ -148,9 +136,7 @@ def _shift(values: NDArray[np.float64], domains: NDArray[np.int64], ordered: boo
 
 
 def _targets(data: DomainDataset) -> NDArray[np.float64]:
-    if data.objective == "classification":
-        return np.asarray(data.labels.numpy()[:, None] == np.arange(min(len(data.classes), 64)), np.float64)
-    labels = data.labels.reshape(len(data), -1).double()
+    labels = data.goal.ideal_answers(data.labels, min(len(data.classes), 64))
     return (labels - labels.nanmean(0)).nan_to_num().numpy()
 
 

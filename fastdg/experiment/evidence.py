@@ -14,9 +14,8 @@ from torch import Tensor
 from fastdg._shared._random import generator_for
 from fastdg.data import DomainDataset
 from fastdg.data.previews import holds_pictures, name_of, picture_of
-from fastdg.encoding.frozen import FrozenEncoder
 from fastdg.encoding.kinds import Encoded
-from fastdg.objectives import CLASSIFICATION, LIMITS, OBJECTIVES, merit
+from fastdg.objectives import LIMITS, merit
 from fastdg.train.evaluation import Observed
 
 GROUPS, MISTAKES, BINS, RESAMPLES = 10, 12, 10, 100
@@ -27,20 +26,17 @@ Entry = dict[str, Any]
 
 
 def evidence_of(seen: Observed, split: str, scores: Entry, task: Encoded) -> Entry:
-    inputs, encoder = seen.data.with_inputs_of(task.prepared), task.encoder  # as they were before any frozen backbone
-    pixel_max = (encoder.inputs if isinstance(encoder, FrozenEncoder) else encoder).pixel_max
-    metric = OBJECTIVES[seen.data.objective].metrics[0]
+    inputs = seen.data.with_inputs_of(task.prepared)  # as they were before any frozen backbone
+    metric = seen.data.goal.metrics[0]
     return {
         "split": split,
         "objective": seen.data.objective,
         "metric": metric,
         "overall": _with_interval(seen, torch.arange(len(seen.data)), scores[metric]),
-        "worst_groups": _worst_pairs(seen)
-        if metric == "accuracy" and _classifies(seen)
-        else _worst_domains(seen, scores),
+        "worst_groups": _worst_pairs(seen) if seen.data.goal.has_classes else _worst_domains(seen, scores),
         "calibration_error": scores.get("calibration_error"),
         "calibration": _calibration(seen),
-        "mistakes": _mistakes(seen, inputs, pixel_max),
+        "mistakes": _mistakes(seen, inputs, task.encoder.of_inputs().pixel_max),
     }
 
 
@@ -51,24 +47,20 @@ def wilson(right: int, samples: int) -> tuple[float, float]:
     return max(centre - half, 0.0), min(centre + half, 1.0)
 
 
-def _classifies(seen: Observed) -> bool:
-    return seen.data.objective == CLASSIFICATION.name
-
-
 def _with_interval(seen: Observed, samples: Tensor, value: float | None) -> Entry:
     low: float | None = None
     high: float | None = None
-    if value is not None and _classifies(seen):
+    if value is not None and seen.data.goal.has_classes:
         low, high = wilson(round(value * len(samples)), len(samples))
-    elif value is not None and (error := standard_error(seen, samples, OBJECTIVES[seen.data.objective].metrics[0])):
-        least, most = LIMITS.get(OBJECTIVES[seen.data.objective].metrics[0], (0, 1))
+    elif value is not None and (error := standard_error(seen, samples, seen.data.goal.metrics[0])):
+        least, most = LIMITS.get(seen.data.goal.metrics[0], (0, 1))
         low, high = max(value - Z * error, least), min(value + Z * error, most)
     return {"samples": len(samples), "value": value, "low": low, "high": high}
 
 
 def standard_error(seen: Observed, samples: Tensor, metric: str) -> float | None:
     """By the bootstrap. Resamples of a large set are small ones, whose spread is then scaled to its size."""
-    objective, size = OBJECTIVES[seen.data.objective], min(len(samples), LARGEST_RESAMPLE)
+    objective, size = seen.data.goal, min(len(samples), LARGEST_RESAMPLE)
     picks = samples[torch.randint(len(samples), (RESAMPLES, size), generator=generator_for("evidence"))]
     values = (objective.score(metric, seen.predictions[some], seen.data.labels[some]) for some in picks)
     known = [value for value in values if value is not None]
@@ -90,7 +82,7 @@ def _worst_pairs(seen: Observed) -> list[Entry]:
 
 
 def _worst_domains(seen: Observed, scores: Entry) -> list[Entry]:
-    metric = OBJECTIVES[seen.data.objective].metrics[0]
+    metric = seen.data.goal.metrics[0]
     known = [(name, own[metric]) for name, own in scores["domains"].items() if own[metric] is not None]
     return [
         {"class": None, "domain": name} | _with_interval(seen, seen.data.in_domains([name]).nonzero()[:, 0], value)
@@ -101,17 +93,16 @@ def _worst_domains(seen: Observed, scores: Entry) -> list[Entry]:
 def _claims(seen: Observed) -> tuple[Tensor, Tensor]:
     """`[n, k]` each: what the model said, and what was so (NaN if unknown). Of a classifier, that it is right."""
     predictions, labels = seen.predictions.double(), seen.data.labels
-    if _classifies(seen):
+    if seen.data.goal.has_classes:
         return predictions[:, 1:2], (predictions[:, 0] == labels).double()[:, None]
-    true = labels.double().reshape(predictions.shape)
-    return predictions.sigmoid() if seen.data.objective == "multilabel" else predictions, true
+    return seen.data.goal.answers(predictions), labels.double().reshape(predictions.shape)
 
 
 def _calibration(seen: Observed) -> list[Entry]:
     """Bins of equal size, by what was predicted. A regression's are of its first target."""
-    if seen.data.objective == "tokens":
+    if seen.data.goal.has_positions:
         return []
-    said, true = (column[:, :1] if seen.data.objective == "regression" else column for column in _claims(seen))
+    said, true = (column[:, :1] if seen.data.goal.has_units else column for column in _claims(seen))
     known = said.isfinite() & ~true.isnan()
     said, order = said[known].sort(stable=True)
     bins = zip(said.tensor_split(BINS), true[known][order].tensor_split(BINS), strict=True)
@@ -121,13 +112,13 @@ def _calibration(seen: Observed) -> list[Entry]:
 def _mistakes(seen: Observed, inputs: DomainDataset, pixel_max: float | None) -> list[Entry]:
     """The wrong answers that the model was surest of, or a regression's largest errors."""
     data = seen.data
-    if data.objective == "tokens":
+    if data.goal.has_positions:
         return []
     said, true = _claims(seen)
     errors = (said - true).abs().nan_to_num(nan=0.0)
-    if _classifies(seen):
+    if seen.data.goal.has_classes:
         errors *= (true == 0) & (seen.predictions[:, :1] >= 0)
-    elif data.objective == "multilabel":
+    elif data.goal.has_flags:
         errors *= errors > 0.5
     sizes, outputs = errors.max(1)
     pictures = holds_pictures(inputs)
@@ -158,4 +149,4 @@ def _describer(seen: Observed, said: Tensor, true: Tensor) -> Callable[[int, int
             "predicted": float(said[sample, output]),
         }
 
-    return of_a_class if _classifies(seen) else of_a_number
+    return of_a_class if seen.data.goal.has_classes else of_a_number

@@ -8,7 +8,7 @@ from pathlib import Path
 from fastdg._shared._errors import InputError, as_input_errors
 from fastdg.data.copies import keep_near_copies_together
 from fastdg.data.dataset import choose_domains
-from fastdg.objectives import CLASSIFICATION
+from fastdg.objectives import OBJECTIVES
 from fastdg.reading.arrays import holds_arrays, read_arrays
 from fastdg.reading.colored import read_colored_mnist, read_irm_colored_mnist, read_mnistcolor10
 from fastdg.reading.folders import read_image_folder, read_mini_vlcs
@@ -41,8 +41,10 @@ OF_TABLES = tuple(
 
 def read(request: Request) -> Task:
     reader, takes = _reader_for(request)
+    if request.objective and OBJECTIVES[request.objective].has_classes:  # Every reader gives classes.
+        takes = (*takes, "objective")
     for name in (*PARTICULAR, *OF_TABLES):
-        if getattr(request, name) not in (None, [], CLASSIFICATION.name) and name not in takes:
+        if getattr(request, name) not in (None, []) and name not in takes:
             raise InputError(f"--{name.replace('_', '-')} does not apply to {request.source}")
     held_out = request.val_domains or []  # A reader is asked for these as training domains.
     asked = replace(

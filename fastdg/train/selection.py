@@ -11,7 +11,7 @@ from fastdg.data.dataset import DomainDataset, with_classes
 from fastdg.data.runtime import Runtime
 from fastdg.data.sampling import hold_out
 from fastdg.models import Classifier
-from fastdg.objectives import OBJECTIVES, merit, metric_behind, selections
+from fastdg.objectives import merit, metric_behind, selections
 from fastdg.train.evaluation import Observed, observe
 from fastdg.train.settings import Settings
 
@@ -22,7 +22,7 @@ class Selection:
     """`data` is what is left to train on, and `val` what validates, if anything does."""
 
     def __init__(self, data: DomainDataset, val: float | DomainDataset | None, settings: Settings, runtime: Runtime):
-        self.settings, self.runtime, objective = settings, runtime.for_evaluation(), OBJECTIVES[data.objective]
+        self.settings, self.runtime, objective = settings, runtime.for_evaluation(), data.goal
         self.usual, self.select = objective.metrics[0], settings.select or objective.metrics[0]
         if self.select not in selections(objective):
             raise InputError(f"select must be one of {', '.join(selections(objective))}, got {self.select!r}")

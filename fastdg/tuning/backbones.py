@@ -14,7 +14,6 @@ from fastdg.data.dataset import DomainDataset, unlabelled
 from fastdg.data.images import ImageFiles
 from fastdg.encoding.kinds import ENCODERS, Encoded
 from fastdg.encoding.sentences import NONE
-from fastdg.encoding.words import WordsEncoder
 from fastdg.experiment import Experiment
 from fastdg.experiment.config import Config
 from fastdg.experiment.figures import figure, title_of
@@ -79,7 +78,7 @@ def _for_text(experiment: Experiment, raw: Task, names: Sequence[str] | None) ->
         encoder = encode(plain, _sample(raw, MOST), runtime_for(experiment.training)).encoder
     except InputError:  # Of so few rows, no column may serve.
         return {}
-    if not any(isinstance(column, WordsEncoder) for column in getattr(encoder, "columns", ())):
+    if not any(column.is_free_text() for column in encoder.column_encoders()):
         return {}
     return {name: {"data": {"text_encoder": name}} for name in names} if names else {"": {}}
 

@@ -31,7 +31,7 @@ from fastdg._shared._settings import check_number
 from fastdg.experiment import Experiment
 from fastdg.experiment.config import Config, as_yaml, layered, python_files, read_config
 from fastdg.learners.folds import FORWARD, HELD_OUT, IN_DOMAIN, ORACLE
-from fastdg.objectives import CLASSIFICATION, OBJECTIVES, merit, selections
+from fastdg.objectives import OBJECTIVES, merit, selections
 from fastdg.outputs import COMPARED, DATA_SETS, SHARED, OutputFolder, require_free
 from fastdg.tuning import data_sets, rules
 from fastdg.tuning.grid import Columns, find_columns, folder_name, one_run, run_folder, stored_recipe
@@ -352,7 +352,7 @@ def _summary(grid: _Grid, objective: str, metrics: Sequence[str] | None, referen
     selects = {record.pop("select") for record in grid.records.values() if "select" in record}
     metric = selects.pop() if len(selects) == 1 else usual
     if not metrics:
-        metrics = [usual, "worst_group_accuracy"] if objective == CLASSIFICATION.name else [usual]
+        metrics = [usual, "worst_group_accuracy"] if OBJECTIVES[objective].has_classes else [usual]
     metrics = list(dict.fromkeys([*metrics, metric]))
     runs = [record for name in grid.variants for record in grid.records.values() if record["method"] == name]
     for run in runs:

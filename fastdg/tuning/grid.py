@@ -45,7 +45,7 @@ def stored_recipe(out: Path, method: str, asked: Config) -> Config:
         runs = sorted(out.joinpath(folder_name(name)).glob("*/seed-*"))
         configs = filter(None, map(stored_config, runs))
         config = next(configs, {})
-        if config and "source" not in config["data"]:  # An unfinished run of fastdg 0.1.0 does not know it.
+        if config and "source" not in config["data"]:  # A config that was made from a checkpoint lacks it.
             config = next((other for other in configs if "source" in other["data"]), config)
         if config.get("training", {}).get("steps"):  # Each held-out domain then has epochs of its own.
             config["training"].pop("epochs", None)
