@@ -11,13 +11,13 @@ import torch
 from fastdg.data.runtime import Runtime
 from fastdg.train.batches import load_batches
 from fastdg.train.loop import Loop
-from fastdg.train.method import Context, stages_of, start
+from fastdg.train.method import RunContext, stages_of, start
 from fastdg.train.settings import Settings
 
 
 def started(method, model, data, **settings):
     """The copy of the method that a run would work on, and the stage that trains the model."""
-    working = start(method, model, Context(Settings(**settings), Runtime.of(model), data))
+    working = start(method, model, RunContext(Settings(**settings), Runtime.of(model), data))
     return working, stages_of(working)[-1]
 
 

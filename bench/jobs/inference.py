@@ -17,7 +17,7 @@ import fastdg
 from bench.jobs import Line
 from fastdg.data.runtime import Runtime
 from fastdg.methods.matchdg.embedding import embed
-from fastdg.train.method import Context
+from fastdg.train.method import RunContext
 from fastdg.train.settings import Settings
 
 BY_HAND, LARGE_BATCH = "a loop by hand", 8192
@@ -63,7 +63,7 @@ def _embedding(rows: int) -> Line:
     data, featurizer = _vectors(rows, 128, 10), nn.Linear(128, 128)
 
     def ours() -> Tensor:
-        return embed(featurizer, data.labels, Context(Settings(), Runtime.of(featurizer), data)).features
+        return embed(featurizer, data.labels, RunContext(Settings(), Runtime.of(featurizer), data)).features
 
     def theirs() -> Tensor:
         return _by_hand(lambda x: F.normalize(featurizer(x)), data.x)

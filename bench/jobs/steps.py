@@ -15,7 +15,7 @@ from fastdg.data.runtime import Runtime
 from fastdg.methods import METHODS
 from fastdg.train.batches import load_batches
 from fastdg.train.loop import Loop
-from fastdg.train.method import Context, stages_of, start
+from fastdg.train.method import RunContext, stages_of, start
 from fastdg.train.settings import Settings
 
 IMAGES, SIZE, DOMAINS, CLASSES, ROUNDS = 96, 64, 3, 7, 5
@@ -38,7 +38,9 @@ def images(objective: str = "classification") -> fastdg.DomainDataset:
 def begun(name: str, model: fastdg.Classifier, data: fastdg.DomainDataset, optimizer: Optimizers) -> Loop:
     kind = METHODS[name]
     method = kind(**{key: value for key, value in ALWAYS_ON.items() if hasattr(kind(), key)})
-    working = start(method, model, Context(Settings(optimizer=optimizer), Runtime.choose(model, "cpu", "auto"), data))
+    working = start(
+        method, model, RunContext(Settings(optimizer=optimizer), Runtime.choose(model, "cpu", "auto"), data)
+    )
     loop = Loop(stages_of(working)[-1], working)
     loop.begin()
     return loop

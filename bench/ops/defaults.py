@@ -13,7 +13,7 @@ from fastdg.data.runtime import Runtime
 from fastdg.methods.matchdg.embedding import embed
 from fastdg.models.compiling import COMPILED
 from fastdg.train.loop import Loop
-from fastdg.train.method import Context, stages_of, start
+from fastdg.train.method import RunContext, stages_of, start
 from fastdg.train.settings import Settings
 
 CLASSES, DOMAINS, PLANNED_STEPS = 7, 3, 10_000
@@ -28,7 +28,7 @@ def long_run(name: str, steps: int, batch: int, size: int, device: str, tiny: bo
     data = fastdg.DomainDataset(torch.randn(len(index), 3, size, size, device=device), index % CLASSES, index % DOMAINS)
     settings = Settings(epochs=PLANNED_STEPS // steps, batch_size=batch, lr=1e-30, freeze_batch_norm=True)
     runtime = Runtime.choose(model, device, "auto").suited_to(network, data)  # as `fit` chooses
-    method = start(fastdg.ERM(), model, Context(settings, runtime, data))
+    method = start(fastdg.ERM(), model, RunContext(settings, runtime, data))
     loop, labels = Loop(stages_of(method)[0], method), data.labels.to(device)
     optimizer = torch.optim.AdamW(other.parameters(), lr=1e-30, fused=True)
 
@@ -58,7 +58,7 @@ def embedding(rows: int, width: int, device: str, tiny: bool) -> Problem:
     index, featurizer = torch.arange(rows * 10 // 9), nn.Linear(width, width).to(device)
     whole = fastdg.DomainDataset(torch.randn(len(index), width, device=device), index % CLASSES, index % DOMAINS)
     data = whole.subset(torch.randperm(len(whole))[:rows].sort().values)
-    context, x = Context(Settings(), Runtime.of(featurizer), data), whole.x[data.positions.to(device)]
+    context, x = RunContext(Settings(), Runtime.of(featurizer), data), whole.x[data.positions.to(device)]
 
     def ours() -> Tensor:
         return embed(featurizer, data.labels, context).features

@@ -18,7 +18,7 @@ from fastdg import reference
 from fastdg.data.runtime import INFERENCE_BATCH, Runtime
 from fastdg.train.batches import load_batches
 from fastdg.train.loop import Loop
-from fastdg.train.method import Context, stages_of, start
+from fastdg.train.method import RunContext, stages_of, start
 from fastdg.train.settings import Settings
 
 DOMAINS, CLASSES = 3, 7
@@ -39,7 +39,7 @@ def _loop(
     settings: Settings | None = None,
 ) -> Loop:
     runtime = Runtime.choose(model, device, "auto").suited_to(model.featurizer, data)  # as `fit` chooses
-    working = start(method, model, Context(settings or Settings(optimizer=_adamw), runtime, data))
+    working = start(method, model, RunContext(settings or Settings(optimizer=_adamw), runtime, data))
     return Loop(stages_of(working)[stage], working)
 
 

@@ -25,7 +25,7 @@ Answer = tuple[Tensor, Tensor | None]  # an op's value, and its gradient if it h
 Verdict = tuple[Literal["ok", "unavailable", "FAILED"], str]
 
 
-class Draw:
+class RandomInputs:
     """Random numbers that neither use PyTorch's global generator nor follow its default dtype."""
 
     def __init__(self, seed: int) -> None:
@@ -42,7 +42,7 @@ class Draw:
 
 
 @dataclass(frozen=True)
-class Case:
+class OpCase:
     """An op, its oracle, and a maker of float32 CPU arguments of a given width. The first argument is the data."""
 
     op: Callable[..., Tensor]
@@ -52,7 +52,7 @@ class Case:
 
     def arguments(self, width: int, device: torch.device | str = "cpu", seed: int = 0, **sizes: int) -> Arguments:
         """`sizes` may give `rows`, for an op whose kernels loop over them."""
-        sample = self.sample(Draw(seed), width, **sizes)
+        sample = self.sample(RandomInputs(seed), width, **sizes)
         return {k: v.to(device) if isinstance(v, Tensor) else v for k, v in sample.items()}
 
     def answer(self, arguments: Arguments, backend: str = "auto", by: str | None = None, upstream: float = 1) -> Answer:
@@ -74,23 +74,23 @@ class Case:
         return value.detach(), torch.autograd.grad(total, data)[0]
 
 
-def _matched_rows(draw: Draw, width: int, rows: int = 111) -> Arguments:
+def _matched_rows(draw: RandomInputs, width: int, rows: int = 111) -> Arguments:
     # What a row's entries share is faint, so the loss is far from zero and relative errors mean something.
     features = draw.normal(rows // 3, 3, width) + 0.3 * draw.normal(rows // 3, 1, width)
     return {"features": features, "mask": draw.uniform(rows // 3, 3) > 0.1}
 
 
-def _labelled_rows(draw: Draw, width: int, rows: int = 111) -> Arguments:
+def _labelled_rows(draw: RandomInputs, width: int, rows: int = 111) -> Arguments:
     return _matched_rows(draw, width, rows) | {"labels": 10 * draw.below(5, rows // 3)}
 
 
-def _samples(draw: Draw, width: int, rows: int = 251) -> Arguments:
+def _samples(draw: RandomInputs, width: int, rows: int = 251) -> Arguments:
     # Far from the origin, where a search that trusts |q|^2 - 2 q.c + |c|^2 picks wrong neighbours.
     features = draw.normal(rows, width) + 1000
     return {"features": features, "labels": 10 * draw.below(3, rows), "domains": draw.below(3, rows)}
 
 
-def _twins(draw: Draw, width: int) -> Arguments:
+def _twins(draw: RandomInputs, width: int) -> Arguments:
     # Two views of each object. The narrow width gets one group that is too large for an exact assignment.
     count = 2100 if width < 100 else 60
     objects = draw.normal(count, width)
@@ -100,7 +100,7 @@ def _twins(draw: Draw, width: int) -> Arguments:
     return {"features": features, "labels": torch.zeros(2 * count).long(), "domains": torch.arange(2 * count) // count}
 
 
-def _near_copies(draw: Draw, width: int, rows: int = 151) -> Arguments:
+def _near_copies(draw: RandomInputs, width: int, rows: int = 151) -> Arguments:
     # Far from the origin, and with keys that tie. The copies of the last are too many for a float32 shortlist.
     keys = draw.normal(rows, width) + 1000
     return {
@@ -119,23 +119,23 @@ def _true_nearest_keys(queries: Tensor, keys: Tensor, k: int) -> Tensor:
     return reference.neighbours(queries, keys, k)[1]
 
 
-def _batch(draw: Draw, width: int, rows: int = 101) -> Arguments:
+def _batch(draw: RandomInputs, width: int, rows: int = 101) -> Arguments:
     return {"features": draw.normal(rows, width), "labels": 10 * draw.below(5, rows)}
 
 
-def _domains(draw: Draw, width: int, rows: int = 251) -> Arguments:
+def _domains(draw: RandomInputs, width: int, rows: int = 251) -> Arguments:
     # With 251 rows, the narrow width takes the covariance form and the wide one the Gram form.
     domains = draw.below(3, rows)
     features = draw.normal(rows, width) * (1 + domains[:, None]) + 5
     return {"features": features, "domains": domains, "num_domains": 3, "convention": "domainbed"}
 
 
-def _spread_domains(draw: Draw, width: int, rows: int = 101) -> Arguments:
+def _spread_domains(draw: RandomInputs, width: int, rows: int = 101) -> Arguments:
     arguments = _three_domains(draw, rows)
     return {"features": draw.normal(rows, width) * (1 + arguments["domains"][:, None]) / width**0.5 + 0.5} | arguments
 
 
-def _images(draw: Draw, width: int) -> Arguments:
+def _images(draw: RandomInputs, width: int) -> Arguments:
     # The narrow width gives rows that are not aligned, and the wide one rows of several pieces.
     first, second = draw.below(11, 23), draw.below(12, 23) - 1
     channels = {"scale": draw.uniform(3) + 1, "shift": draw.normal(3)}
@@ -147,7 +147,7 @@ def _images(draw: Draw, width: int) -> Arguments:
     } | channels
 
 
-def _photographs(draw: Draw, width: int) -> Arguments:
+def _photographs(draw: RandomInputs, width: int) -> Arguments:
     # The narrow width is enlarged. The wide one is shrunk far, to an image of more than one of the GPU's pieces.
     source, views = (
         draw.below(256, 5, 3, 37, width).byte(),
@@ -159,32 +159,32 @@ def _photographs(draw: Draw, width: int) -> Arguments:
     return {"source": source} | own | mixing | {"mean": (0.5, 0.4, 0.3), "std": (0.2, 0.3, 0.4)}
 
 
-def _logits(draw: Draw, width: int) -> Arguments:
+def _logits(draw: RandomInputs, width: int) -> Arguments:
     return {"logits": draw.normal(101, width), "labels": draw.below(width, 101)} | _three_domains(draw, 101)
 
 
-def _losses(draw: Draw, width: int) -> Arguments:
+def _losses(draw: RandomInputs, width: int) -> Arguments:
     return {"losses": draw.uniform(width + 24)} | _three_domains(draw, width + 24)
 
 
-def _three_domains(draw: Draw, count: int) -> Arguments:
+def _three_domains(draw: RandomInputs, count: int) -> Arguments:
     return {"domains": draw.below(3, count), "num_domains": 3}
 
 
 CASES = {
-    "match_infonce": Case(fastdg.match_infonce, reference.match_infonce, _labelled_rows),
-    "infonce": Case(fastdg.infonce, reference.infonce, _batch),
-    "supcon": Case(fastdg.supcon, reference.supcon, _batch),
-    "mmd": Case(fastdg.mmd, reference.mmd, _spread_domains),
-    "coral": Case(fastdg.coral, reference.coral, _domains),
-    "match_distance": Case(fastdg.match_distance, reference.match_distance, _matched_rows),
-    "irm_penalty": Case(fastdg.irm_penalty, reference.irm_penalty, _logits),
-    "vrex_penalty": Case(fastdg.vrex_penalty, reference.vrex_penalty, _losses),
-    "match_nearest": Case(fastdg.match_nearest, reference.match_nearest, _samples, differentiable=False),
-    "match_balanced": Case(fastdg.match_balanced, reference.match_balanced, _twins, differentiable=False),
-    "neighbours": Case(_nearest_keys, _true_nearest_keys, _near_copies, differentiable=False),
-    "mix_gather": Case(fastdg.mix_gather, reference.mix_gather, _images),
-    "augment": Case(augment, reference.augment, _photographs, differentiable=False),
+    "match_infonce": OpCase(fastdg.match_infonce, reference.match_infonce, _labelled_rows),
+    "infonce": OpCase(fastdg.infonce, reference.infonce, _batch),
+    "supcon": OpCase(fastdg.supcon, reference.supcon, _batch),
+    "mmd": OpCase(fastdg.mmd, reference.mmd, _spread_domains),
+    "coral": OpCase(fastdg.coral, reference.coral, _domains),
+    "match_distance": OpCase(fastdg.match_distance, reference.match_distance, _matched_rows),
+    "irm_penalty": OpCase(fastdg.irm_penalty, reference.irm_penalty, _logits),
+    "vrex_penalty": OpCase(fastdg.vrex_penalty, reference.vrex_penalty, _losses),
+    "match_nearest": OpCase(fastdg.match_nearest, reference.match_nearest, _samples, differentiable=False),
+    "match_balanced": OpCase(fastdg.match_balanced, reference.match_balanced, _twins, differentiable=False),
+    "neighbours": OpCase(_nearest_keys, _true_nearest_keys, _near_copies, differentiable=False),
+    "mix_gather": OpCase(fastdg.mix_gather, reference.mix_gather, _images),
+    "augment": OpCase(augment, reference.augment, _photographs, differentiable=False),
 }
 
 

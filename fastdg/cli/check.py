@@ -11,7 +11,7 @@ from importlib import import_module, metadata
 import torch
 
 from fastdg._shared import _backends, _trials, _verdicts
-from fastdg._shared._cases import CASES, WIDTHS, Case, Verdict, backends_of, judge
+from fastdg._shared._cases import CASES, WIDTHS, OpCase, Verdict, backends_of, judge
 
 
 def try_afresh(op: str, device: torch.device, backend: str) -> str | None:
@@ -37,7 +37,7 @@ def try_afresh(op: str, device: torch.device, backend: str) -> str | None:
     return failures[0] if failures else None
 
 
-def attempt(case: Case, device: str, backend: str, name: str = "") -> Verdict:
+def attempt(case: OpCase, device: str, backend: str, name: str = "") -> Verdict:
     """Try one back end at each width: the first failure, or else the verdict at the last width."""
     try:
         if reason := _backends.why_not(backend, torch.device(device), case.op.__name__):
@@ -55,7 +55,7 @@ def attempt(case: Case, device: str, backend: str, name: str = "") -> Verdict:
         return "FAILED", f"{type(error).__name__}: {error}"
 
 
-def attempts(cases: Mapping[str, Case], devices: list[str]) -> Iterator[tuple[str, str, str, Verdict]]:
+def attempts(cases: Mapping[str, OpCase], devices: list[str]) -> Iterator[tuple[str, str, str, Verdict]]:
     """Try each op, device and back end in a worker process, which compiled code may kill without ending the check."""
     pending = [(name, device, backend) for name in cases for device in devices for backend in backends_of(name)]
     while pending:

@@ -101,12 +101,12 @@ class Loader:
                 yield self._gathered(source, *_places_in_x(data, pick), pick)
             return
         ahead, behind = tee(picks)
-        batches = self._read(data, (_job(data, pick) for pick in ahead), alone)
+        batches = self._read(data, (_order_for(data, pick) for pick in ahead), alone)
         for x, pick in zip(streamed(batches, self.device), behind, strict=True):
             if pick.partners is None:
                 yield self._converted(x), send_together(pick.columns, self.device)
             else:
-                yield self._gathered(x, *_places_in_job(pick), pick)
+                yield self._gathered(x, *_places_in_order_for(pick), pick)
 
     def _load_images(
         self, data: DomainDataset, picks: Iterable[Pick], alone: bool
@@ -124,13 +124,13 @@ class Loader:
                 yield self._rendered(images, source, *_places_in_x(data, pick), pick)
             return
         ahead, behind = tee(picks)
-        orders = (_job(data, pick) for pick in ahead)
+        orders = (_order_for(data, pick) for pick in ahead)
         if cached is None:
             batches = self._read(data.with_inputs(stored), orders, alone)
         else:
             batches = read_ahead(cached.rows, (order.rows for order in orders), pin=self.device.type == "cuda")
         for source, pick in zip(streamed(batches, self.device), behind, strict=True):
-            yield self._rendered(images, source, *_places_in_job(pick), pick)
+            yield self._rendered(images, source, *_places_in_order_for(pick), pick)
 
     def _opened(self, images: SizedImages) -> tuple[StoredImages, Decoded | None]:
         """Each loader looks at the files afresh, so one that was replaced since an earlier run is decoded again."""
@@ -268,7 +268,7 @@ def _usual_workers(device: torch.device) -> int:
     return 0 if device.type == "cpu" else max(0, min(MOST_WORKERS, spare))
 
 
-def _job(data: DomainDataset, pick: Pick) -> ReadOrder:
+def _order_for(data: DomainDataset, pick: Pick) -> ReadOrder:
     samples = pick.samples if pick.partners is None else torch.cat([pick.samples, pick.partners[pick.partners >= 0]])
     return ReadOrder(data.positions[samples].numpy(), pick.seed)
 
@@ -279,7 +279,7 @@ def _places_in_x(data: DomainDataset, pick: Pick) -> tuple[Tensor, Tensor | None
     return data.positions[pick.samples], second
 
 
-def _places_in_job(pick: Pick) -> tuple[Tensor, Tensor | None]:
+def _places_in_order_for(pick: Pick) -> tuple[Tensor, Tensor | None]:
     """The same among the rows that `_job` asks for, where the partners follow the samples."""
     first = torch.arange(len(pick.samples))
     if pick.partners is None:
@@ -290,7 +290,7 @@ def _places_in_job(pick: Pick) -> tuple[Tensor, Tensor | None]:
 
 def _refusing_damaged(data: DomainDataset, picks: Iterable[Pick], faults: dict[int, str]) -> Iterator[Pick]:
     for pick in picks:
-        if bad := faults.keys() & _job(data, pick).rows.tolist():
+        if bad := faults.keys() & _order_for(data, pick).rows.tolist():
             raise InputError(faults[min(bad)])
         yield pick
 

@@ -51,7 +51,7 @@ def as_tensor(rows: Tensor | np.ndarray) -> Tensor:
 
 
 class Reader(Dataset[Inputs]):
-    """Gives a order's rows as they are stored."""
+    """Gives an order's rows as they are stored."""
 
     def __init__(self, x: Any, collate: Callable[[list[Any]], Inputs] | None) -> None:
         self.x, self.collate = x, collate
@@ -72,7 +72,7 @@ class Workers:
     """Processes that read one `x`. They start at the first pass, serve one pass at a time, and end with this object."""
 
     def __init__(self, reader: Reader, count: int, pin: bool) -> None:
-        self.orders = _Jobs()
+        self.orders = _Orders()
         # With a generator of its own, the loader does not draw from the random state that dropout uses.
         self.loader = DataLoader(
             reader,
@@ -93,21 +93,21 @@ class Workers:
 class Crew:
     """Workers that are between passes. A loader has a crew of its own, unless it is made `within` one.
 
-    That one outlasts the loader, so a search's folds and trials start no new processes. `orders` such crews are at work
+    That one outlasts the loader, so a search's folds and trials start no new processes. `jobs` such crews are at work
     on the machine, and share its cores.
     """
 
     current: ClassVar["Crew | None"] = None
 
-    def __init__(self, orders: int = 1) -> None:
-        self.orders = orders
+    def __init__(self, jobs: int = 1) -> None:
+        self.jobs = jobs
         self._idle: dict[tuple[int, ...], list[Workers]] = {}  # by the ids of what they read, and so keep alive
 
     def share_of(self, workers: int, on_cpu: bool) -> int:
-        """Where the orders train on every core, a worker would only take time from them."""
-        if self.orders == 1:
+        """Where the jobs train on every core, a worker would only take time from them."""
+        if self.jobs == 1:
             return workers
-        return max(0, min(workers // self.orders, usable_cores() // self.orders - 1 if on_cpu else workers))
+        return max(0, min(workers // self.jobs, usable_cores() // self.jobs - 1 if on_cpu else workers))
 
     def idle(self, *key: int) -> list[Workers]:
         self._idle[key] = found = self._idle.pop(key, [])
@@ -127,7 +127,7 @@ class Crew:
             Crew.current = before
 
 
-class _Jobs(Sampler[ReadOrder]):
+class _Orders(Sampler[ReadOrder]):
     current: Iterator[ReadOrder]
 
     def __iter__(self) -> Iterator[ReadOrder]:

@@ -15,7 +15,7 @@ from fastdg.data.dataset import DomainDataset, LazyRows, is_sparse, unlabelled
 from fastdg.data.images import ImageFiles, SizedImages, as_input, damaged
 from fastdg.data.loading import input_shape
 from fastdg.encoding.encoder import Context, Encoder
-from fastdg.encoding.graph import REAL_ROWS, Check, Graph, evenly_spread
+from fastdg.encoding.graph import REAL_ROWS, Check, Exportable, evenly_spread
 from fastdg.models.backbones import is_file
 from fastdg.reading.new_inputs import NewInputs, read_images_or_arrays
 from fastdg.reading.task import Task
@@ -81,7 +81,7 @@ class ArrayEncoder(Encoder):
     def in_place_of(self, fresh: Encoder) -> Encoder:
         return self
 
-    def graph(self, model: nn.Module, normalisation: dict[str, Any], source: Any) -> Graph:
+    def graph(self, model: nn.Module, normalisation: dict[str, Any], source: Any) -> Exportable:
         graph, context = super().graph(model, normalisation, source), Context(later=True)
         with suppress(InputError, OSError):  # It cannot be read as the training data was.
             if source is not None and hasattr(x := self.read(source, context).x, "shape"):

@@ -12,7 +12,7 @@ from fastdg._shared._random import generator_for
 from fastdg.data.dataset import DomainDataset, unlabelled
 from fastdg.data.loading import Loader
 from fastdg.data.runtime import Runtime
-from fastdg.encoding.graph import Check, Graph, Inputs
+from fastdg.encoding.graph import Check, Exportable, Inputs
 from fastdg.encoding.statistics import channel_statistics, vector_statistics
 from fastdg.models.backbones import about
 from fastdg.models.blueprint import Blueprint
@@ -137,10 +137,10 @@ class Encoder:
         """What a program must know to make an exported graph's inputs."""
         return {"preprocessing": state_of(self)}
 
-    def graph(self, model: nn.Module, normalisation: dict[str, Any], source: Any) -> Graph:
+    def graph(self, model: nn.Module, normalisation: dict[str, Any], source: Any) -> Exportable:
         """For export, of a `model` that takes what `prepare` gives. `source` has real rows, if it can still be read."""
         traced, *batches = (self.made_up(*sizes, normalisation) for sizes in (TRACED, *CHECKED))
-        return Graph(model, traced, {name: {0: "batch"} for name in traced}, [*map(Check, batches)])
+        return Exportable(model, traced, {name: {0: "batch"} for name in traced}, [*map(Check, batches)])
 
     def sums_in_float32(self) -> bool:
         """If so, another runtime may round its features otherwise."""

@@ -19,7 +19,7 @@ Rows = NDArray[np.float32]
 Found = dict[str, Rows]  # by key, one row
 
 
-class Index:
+class StoredKeys:
     """The keys that a store held at one moment. It takes no lock, so a worker process may ask it."""
 
     def __init__(self, entries: list[np.ndarray]) -> None:
@@ -44,12 +44,12 @@ class FeatureStore:
                 found |= self._read(entry, partial(_among, wanted))
         return found
 
-    def index(self) -> Index:
+    def index(self) -> StoredKeys:
         entries = []
         for entry in self._entries():
             with suppress(OSError, ValueError, EOFError):  # It is damaged or evicted, and `find` sees to that.
                 entries.append(np.asarray(_opened(entry)[0]))
-        return Index(entries)
+        return StoredKeys(entries)
 
     def save(self, new: Found) -> None:
         if self.cache is None or not new:

@@ -23,7 +23,7 @@ from fastdg.data.rendering import rendered
 from fastdg.data.runtime import Runtime
 from fastdg.data.transfer import streamed
 from fastdg.data.workers import Reader, ReadOrder, Workers, usable_cores
-from fastdg.encoding.feature_store import Index
+from fastdg.encoding.feature_store import StoredKeys
 
 # Pillow holds the GIL between its steps, so many threads in one process stall each other and the card's launches.
 THREADS_OF_A_WORKER, THREADS_ALONE = 2, 8
@@ -54,7 +54,7 @@ class _Block:
 
 
 class _FileReader(Reader):
-    def __init__(self, images: SizedImages, cached: Index, threads: int) -> None:
+    def __init__(self, images: SizedImages, cached: StoredKeys, threads: int) -> None:
         super().__init__(images, None)
         self.recipe, self.cached, self.threads = recipe_of(images), cached, threads
 
@@ -82,7 +82,7 @@ class _FileReader(Reader):
 class Feed:
     """The distinct images of `data` that are not `cached`. `keys` and `stamps` grow as its files are read."""
 
-    def __init__(self, data: DomainDataset, cached: Index, runtime: Runtime, advice: str = "") -> None:
+    def __init__(self, data: DomainDataset, cached: StoredKeys, runtime: Runtime, advice: str = "") -> None:
         self.data, self.cached, self.runtime, self.advice = data, cached, runtime, advice
         self.keys: list[str] = []
         self.stamps: dict[str, Any] = {}

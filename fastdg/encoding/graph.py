@@ -23,7 +23,7 @@ class Check:
 
 
 @dataclass
-class Graph:
+class Exportable:
     module: nn.Module
     traced: Inputs  # made up, since a file may keep them
     axes: Axes

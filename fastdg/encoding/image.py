@@ -14,7 +14,7 @@ from fastdg.data.framing import Framing
 from fastdg.data.images import ImageFiles, SizedImages
 from fastdg.encoding.array import ArrayEncoder, without_damaged
 from fastdg.encoding.encoder import Context, Encoder, state_of
-from fastdg.encoding.graph import Graph
+from fastdg.encoding.graph import Exportable
 from fastdg.encoding.pixels import FromDecoded
 from fastdg.models.backbones import about
 from fastdg.reading.task import Task
@@ -103,7 +103,7 @@ class ImageEncoder(ArrayEncoder):
         steps = {"any_size": True, "draft_size": self.draft_size, "pixel_range": self.pixel_range or SIXTEEN_BITS}
         return {"preprocessing": state_of(self) | steps}
 
-    def graph(self, model: nn.Module, normalisation: dict[str, Any], source: Any) -> Graph:
+    def graph(self, model: nn.Module, normalisation: dict[str, Any], source: Any) -> Exportable:
         """Any size will do, and the usual one needs no resizing."""
         whole = nn.Sequential(FromDecoded(self.framing, self.size, self.stored_size), model).eval()
         graph = super().graph(whole, normalisation, None)

@@ -18,7 +18,7 @@ from fastdg.encoding.category import LONG_CODE, CategoryEncoder
 from fastdg.encoding.column import ColumnEncoder
 from fastdg.encoding.date import DateEncoder
 from fastdg.encoding.encoder import Context, Encoder, state_of
-from fastdg.encoding.graph import REAL_ROWS, Check, Graph, evenly_spread
+from fastdg.encoding.graph import REAL_ROWS, Check, Exportable, evenly_spread
 from fastdg.encoding.molecule import FingerprintEncoder
 from fastdg.encoding.number import NumberEncoder
 from fastdg.encoding.sentences import TOKENS, SentenceEncoder
@@ -115,7 +115,7 @@ class TableEncoder(Encoder):
         about = {key: value for column in self.columns for key, value in column.for_export().items()}
         return {"preprocessing": {"kind": self.kind, "columns": columns}} | about
 
-    def graph(self, model: nn.Module, normalisation: dict[str, Any], source: Any) -> Graph:
+    def graph(self, model: nn.Module, normalisation: dict[str, Any], source: Any) -> Exportable:
         module = FromColumns([one.for_graph(self.gaps) for one in self.columns], model)
         strings = {column.name: known for column in self.columns if (known := column.known_strings())}
 
@@ -130,7 +130,7 @@ class TableEncoder(Encoder):
         axes = {name: {0: "batch"} for name in traced}
         for name in (name for name, x in traced.items() if x.dim() == 2 and not x.is_floating_point()):
             axes[name][1] = "tokens" if name in TOKENS else f"terms of {name}"
-        return Graph(module.eval().requires_grad_(False), traced, axes, checks, strings)
+        return Exportable(module.eval().requires_grad_(False), traced, axes, checks, strings)
 
     def sums_in_float32(self) -> bool:
         return any(column.sums_in_float32() for column in self.columns)

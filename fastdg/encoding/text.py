@@ -12,7 +12,7 @@ from fastdg._shared._errors import InputError
 from fastdg._shared._random import generator_for
 from fastdg.data.dataset import DomainDataset
 from fastdg.encoding.encoder import Context, Encoder
-from fastdg.encoding.graph import Graph
+from fastdg.encoding.graph import Exportable
 from fastdg.models.huggingface import Files, Tokenise, is_hugging_face, tokeniser_files
 from fastdg.reading.new_inputs import NewInputs, read_columns
 from fastdg.reading.task import Task
@@ -96,7 +96,7 @@ class TextEncoder(Encoder):
             return {"preprocessing": steps, "tokenizer_files": self.files}
         return {"preprocessing": steps, "tokenizer": self.tokenise.as_json()}
 
-    def graph(self, model: nn.Module, normalisation: dict[str, Any], source: Any) -> Graph:
+    def graph(self, model: nn.Module, normalisation: dict[str, Any], source: Any) -> Exportable:
         graph = super().graph(_TakingTokens(model).eval(), normalisation, source)
         return replace(graph, axes={name: free | {1: "tokens"} for name, free in graph.axes.items()})
 

@@ -14,7 +14,7 @@ from torch.export import Dim, ExportedProgram
 
 from fastdg._shared._errors import InputError
 from fastdg.encoding.encoder import Encoder
-from fastdg.encoding.graph import Check, Graph, Inputs, Texts
+from fastdg.encoding.graph import Check, Exportable, Inputs, Texts
 from fastdg.models import Classifier
 from fastdg.models.blueprint import Blueprint, Frozen
 from fastdg.models.trees import Trees
@@ -114,13 +114,13 @@ def _keep_what_predicts(model: Classifier) -> None:
     model.requires_grad_(False)
 
 
-def _described(name: str, graph: Graph) -> dict[str, object]:
+def _described(name: str, graph: Exportable) -> dict[str, object]:
     x = graph.traced[name]
     shape = graph.usual_shapes.get(name) or [graph.axes[name].get(axis, size) for axis, size in enumerate(x.shape)]
     return {"dtype": str(x.dtype).removeprefix("torch."), "shape": shape}
 
 
-def _trace(graph: Graph) -> ExportedProgram:
+def _trace(graph: Exportable) -> ExportedProgram:
     shapes = torch.export.ShapesCollection()
     for name, x in graph.traced.items():
         shapes[x] = dict.fromkeys(graph.axes[name], Dim.DYNAMIC)

@@ -22,7 +22,7 @@ from fastdg.reading.task import TEST, TRAIN, VAL, Request, Task, divide
 from fastdg.reading.wilds_sets import official_scores, open_dataset
 
 
-class About(NamedTuple):
+class WildsSet(NamedTuple):
     domain: str  # its field in the metadata
     inputs: str = "image"
     objective: Objective = CLASSIFICATION
@@ -30,15 +30,15 @@ class About(NamedTuple):
 
 
 SETS = {
-    "camelyon17": About("hospital", side=96),
-    "iwildcam": About("location"),
-    "fmow": About("year", side=224),
-    "rxrx1": About("experiment", side=256),
-    "amazon": About("user", "text"),
-    "civilcomments": About("black", "text"),  # the identity that the paper's baselines group by
-    "poverty": About("country", "array", REGRESSION),
-    "ogb-molpcba": About("scaffold", "collated", MULTILABEL),
-    "py150": About("repo", "collated", TOKENS),
+    "camelyon17": WildsSet("hospital", side=96),
+    "iwildcam": WildsSet("location"),
+    "fmow": WildsSet("year", side=224),
+    "rxrx1": WildsSet("experiment", side=256),
+    "amazon": WildsSet("user", "text"),
+    "civilcomments": WildsSet("black", "text"),  # the identity that the paper's baselines group by
+    "poverty": WildsSet("country", "array", REGRESSION),
+    "ogb-molpcba": WildsSet("scaffold", "collated", MULTILABEL),
+    "py150": WildsSet("repo", "collated", TOKENS),
 }
 OFFICIAL = {"train": TRAIN, "val": VAL, "test": TEST}
 
@@ -126,7 +126,7 @@ def read_wilds(source: str, request: Request) -> Task:
     return divide(data, splits[used].tolist(), request, kind=about.inputs, notes=notes)
 
 
-def _inputs(dataset: Any, about: About) -> tuple[Any, Any]:
+def _inputs(dataset: Any, about: WildsSet) -> tuple[Any, Any]:
     """`x`, and its `collate`."""
     if about.inputs == "text":
         return Table.of_texts(dataset.dataset_name, "text", map(dataset.get_input, range(len(dataset)))), None

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from fastdg._shared import _private
 from fastdg.data import DomainDataset
-from fastdg.train.method import Context, Method
+from fastdg.train.method import Method, RunContext
 
 # Their code is taken to decide by its arguments, its objects and the global generators alone. Other code is read.
 LIBRARIES = {"fastdg", "torch", "numpy", "timm", "torchvision", "transformers", "peft", "einops", "builtins", "math"}
@@ -38,7 +38,7 @@ OUTSIDE_STEPS: dict[type, set[str]] = {
     | {"between_epochs", "after_training", "earlier_stages", "results", "report"},
 }
 VALUES = (type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.memory_format, Enum, PurePath)
-FIXED = (DomainDataset, Context, logging.Logger, re.Pattern, type(Ellipsis))
+FIXED = (DomainDataset, RunContext, logging.Logger, re.Pattern, type(Ellipsis))
 MOST_VALUES, MOST_DIGESTED = 200_000, 1 << 16  # the second in bytes
 
 
@@ -112,7 +112,7 @@ def _package(name: str | None) -> str:
 
 
 def _parts(path: str, value: Any) -> Iterator[tuple[str, object]]:
-    if isinstance(value, Tensor | Context | DomainDataset):  # Numbers that a user keeps on these, such as a count.
+    if isinstance(value, Tensor | RunContext | DomainDataset):  # Numbers that a user keeps on these, such as a count.
         yield from ((f"{path}.{name}", part) for name, part in vars(value).items() if isinstance(part, int | float))
     if isinstance(value, (*FIXED, torch.Generator, np.ndarray, np.ufunc)):
         return

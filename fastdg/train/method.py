@@ -49,7 +49,7 @@ class Stage:
 
 
 @dataclass
-class Context:
+class RunContext:
     """What a method may know of its run."""
 
     settings: Settings  # `fit`'s, such as `epochs`, `batch_size` and `memory_gib`
@@ -88,7 +88,7 @@ class Method:
     if TYPE_CHECKING:
         model: ClassVar[Classifier]
         data: ClassVar[DomainDataset]
-        context: ClassVar[Context]
+        context: ClassVar[RunContext]
         state: ClassVar[dict[str, Tensor]]
         _fields: ClassVar[dict[str, Any]]
         __dataclass_fields__: ClassVar[dict[str, Any]]
@@ -197,7 +197,7 @@ def settings_of(kind: type[Method]) -> tuple[Field[Any], ...]:
     return fields(kind.__new__(kind))
 
 
-def start(method: M, model: Classifier, context: Context) -> M:
+def start(method: M, model: Classifier, context: RunContext) -> M:
     """The copy of `method` that a run works on, set up."""
     data = context.data
     if data.objective not in method.objectives:

@@ -17,11 +17,11 @@ from fastdg.data.loading import require_divisible
 from fastdg.models import Classifier
 from fastdg.models.averaging import SWAD, TailAverage
 from fastdg.models.speed import plain_convolutions, set_layout, takes_channels_last
-from fastdg.outputs import RESULTS
+from fastdg.outputs import RESULTS, read_json
 from fastdg.train.checkpoint import SharedFolder, read_checkpoint
 from fastdg.train.head import check_head, start_head
 from fastdg.train.loop import Loop, leaves_parameters_unused
-from fastdg.train.method import Context, Method, stages_of, start
+from fastdg.train.method import Method, RunContext, stages_of, start
 from fastdg.train.run import Run
 from fastdg.train.selection import Record
 from fastdg.train.stopping import Alarm, Terminated
@@ -48,7 +48,7 @@ class Trainer:
             run.selection.check_support(model)
             if settings.fit_head:
                 check_head(model, run.data)
-            self.method = start(method, model, Context(settings, runtime, run.rows, unlabelled=run.unlabelled))
+            self.method = start(method, model, RunContext(settings, runtime, run.rows, unlabelled=run.unlabelled))
             self.stages = deque(stages_of(self.method))
             if settings.micro_batch:
                 require_divisible(run.data)
@@ -79,6 +79,8 @@ class Trainer:
         def checked() -> dict[str, Any] | None:
             if saved := read_checkpoint(shared.path) if resume else None:
                 run.require_continues(saved["identity"], "the checkpoint")
+            elif results := read_json(shared.path / RESULTS):  # Another learner's run has no checkpoint.
+                run.require_continues(results["config"] | results["digests"], "its results")
             return saved
 
         run, self.folder, self.method.context.folder = self.run, shared, shared.path

@@ -22,7 +22,7 @@ import fastdg
 from fastdg.cli import main
 from fastdg.data import cache, decoded, images, loading, rendering
 from fastdg.data.loading import Loader, Pick
-from fastdg.train.method import Context
+from fastdg.train.method import RunContext
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "images-v1"
 COUNT, SIZE, SIDE = 18, 8, 9
@@ -254,12 +254,12 @@ def test_training_embedding_evaluation_and_predict_see_the_same_pixels(flags, mo
             rows = [row for row in inputs[0].detach().cpu() if len(row[0].unique()) > 1]  # A blank one finds the width.
             seen["training" if module.training else phase[-1]] |= {row.numpy().tobytes() for row in rows}
 
-    def infer(context, *args, infer=Context.infer):
+    def infer(context, *args, infer=RunContext.infer):
         phase.append("embedding")
         yield from infer(context, *args)
         phase.pop()
 
-    monkeypatch.setattr(Context, "infer", infer)
+    monkeypatch.setattr(RunContext, "infer", infer)
     with nn.modules.module.register_module_forward_pre_hook(note_inputs):
         train("--method", "matchdg", "--contrastive-epochs", "1", "--no-augment", "--precision", "float32", *flags)
         phase.append("predict")

@@ -20,7 +20,7 @@ from fastdg.data.loading import Loader
 from fastdg.encoding import features, feed
 from fastdg.encoding.encoder import Context
 from fastdg.encoding.fast_copy import FastCopy, routes_on
-from fastdg.encoding.feature_store import FeatureStore, Index
+from fastdg.encoding.feature_store import FeatureStore, StoredKeys
 from fastdg.encoding.frozen import FrozenEncoder
 from fastdg.encoding.image import ImageEncoder
 from fastdg.models.blueprint import Normalize
@@ -104,7 +104,7 @@ def test_it_gives_the_features_and_keys_of_a_cpu_among_copies_and_cached_files(g
 def test_features_that_leave_the_cache_meanwhile_are_computed(gpu, files, monkeypatch):
     encoder, prepared, context = embedder(files[:5], gpu)
     keys = np.sort(np.array(features.keys_of(prepared, context.runtime), "S"))
-    monkeypatch.setattr(FeatureStore, "index", lambda _: Index([keys]))
+    monkeypatch.setattr(FeatureStore, "index", lambda _: StoredKeys([keys]))
     assert encoder.embed(prepared, context).x.any(1).all() and encoder.lacking(prepared, context) == 0
 
 

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_map_only
 
 import fastdg
 from fastdg._shared import _backends
-from fastdg._shared._cases import CASES, Case, backends_of
+from fastdg._shared._cases import CASES, OpCase, backends_of
 
 WIDTH = 101
 COMBINATIONS = 12  # For each op: calls with a random kind in every argument at once.
@@ -320,7 +320,7 @@ def case(op, sample, differentiable=False):
             torch.default_generator.set_state(draw.generator.get_state())
             return sample(width)
 
-    return Case(op, op, seeded, differentiable)
+    return OpCase(op, op, seeded, differentiable)
 
 
 # The public ops that have no reference, and the calls that take a path of their own.

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdg.train.method import Context
+from fastdg.train.method import RunContext
 
 HOST_GIB = 1.0
 GPU_SHARE = 1 / 8  # of the card's memory, and not of what is free: a resumed run must choose as the first did
@@ -26,7 +26,7 @@ class Embedding(NamedTuple):
     memory_gib: float | None  # None where all the features may be searched at once
 
 
-def embed(featurizer: nn.Module, strata: Tensor, context: Context) -> Embedding:
+def embed(featurizer: nn.Module, strata: Tensor, context: RunContext) -> Embedding:
     """Float32 on the device if that fits `memory_gib`; else float16, on the host if that fits; else on disk."""
     data, runtime, memory_gib, folder = context.data, context.runtime, context.settings.memory_gib, context.folder
     if memory_gib is None:
