@@ -100,9 +100,10 @@ def _verdict(summary: dict[str, Any]) -> str:
     for name, title in RIVALS.items():
         if (margin := summary["margins"][name]) and margin["trial"] != winner["trial"]:
             gain, low, high = (signed(margin[key], metric) for key in ("gain", "low", "high"))
-            why = "; the winner is simpler" if name == "leader" else ""
+            why = "; the winner is simpler or steadier" if name == "leader" else ""
             lines.append(f"  against {title}: {gain} ({margin['level']:.0%} interval {low} to {high}){why}")
     value, low, high = (figure(expected[key], metric) for key in ("value", "low", "high"))
+    value += f" {title_of(expected['metric'])}"
     lines.append(f"expect on {expected['on']}: {value} ({expected['level']:.0%} interval {low} to {high})")
     if summary["best"]["test"]:
         lines.append(f"test {metric}: {figure(summary['best']['test_score'], metric)}")

@@ -15,7 +15,7 @@ from fastdg.objectives import LIMITS, merit, metric_behind
 COMPLETE, BY_LOSS = "complete", "negative loss"
 LEVEL = 0.95  # of a difference's interval
 EXPECTATION_LEVEL = 0.8  # With the usual three domains, a wider one would span nearly all that a score can be.
-FEW_FOLDS = 4
+FEW_FOLDS, LEAST_LEAD = 4, 0.03  # as a share of the loss
 AS_STEADY = 0.1  # of the loss on the most unusual rows
 
 Trial = dict[str, Any]
@@ -46,14 +46,14 @@ def leader(trials: Sequence[Trial], metric: str) -> Trial | None:
 def simplest_as_good(trials: Sequence[Trial], metric: str) -> Trial | None:
     """Of the trials that the evidence cannot tell from the leader, the steadiest, and of those the least complex.
 
-    A few folds say little of their own spread, so there a lead in the loss counts only if it holds in every one.
+    A few folds say little of their own spread, so there a small lead in the loss does not count.
     """
     if (best := leader(trials, metric)) is None:
         return None
 
     def as_good(trial: Trial) -> bool:
         gain, between_folds, sampling = _gain(best, trial, metric)
-        if metric == BY_LOSS and 1 < len(between_folds) < FEW_FOLDS and min(between_folds) <= 0:
+        if metric == BY_LOSS and 1 < len(between_folds) < FEW_FOLDS and gain < LEAST_LEAD * -(score(best, metric) or 0):
             return True
         return gain <= max(_standard_error(between_folds), 2 * sampling) * (0.5 if metric == BY_LOSS else 1)
 

@@ -48,7 +48,7 @@ def test_it_comes_near_the_best_possible_and_its_file_gives_its_scores(learner, 
 def test_the_test_domain_changes_no_weight(learner):
     other = pd.concat([table()[:600], table(seed=1)[600:]])
     scores = [trained(learner, "classification", frame, out) for frame, out in ((table(), "one"), (other, "other"))]
-    assert scores[0]["test_accuracy"] != scores[1]["test_accuracy"]
+    assert scores[0]["splits"]["test"] != scores[1]["splits"]["test"]
     torch.testing.assert_close(*(load_file(f"{out}/model.safetensors") for out in ("one", "other")), rtol=0, atol=0)
 
 

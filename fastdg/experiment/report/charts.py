@@ -11,6 +11,7 @@ import numpy as np
 from markupsafe import Markup
 
 from fastdg._shared._text import printable
+from fastdg.experiment.figures import in_digits
 from fastdg.reading.colored import TAB10
 
 BLUE, RED, GREY = "#1f77b4", "#d62728", "#9aa5b1"
@@ -102,7 +103,7 @@ def _chart(xs: Iterable[float], ys: Iterable[float]) -> Any:
 
 
 def _short(value: Any, *_: int) -> str:
-    return f"{float(value):.5g}"
+    return in_digits(float(value), 5)
 
 
 def _cut(name: str) -> str:

@@ -7,7 +7,7 @@ import jinja2
 from markupsafe import Markup
 
 from fastdg._shared._text import printable
-from fastdg.experiment.figures import figure, signed, title_of
+from fastdg.experiment.figures import figure, in_digits, signed, title_of
 from fastdg.experiment.report import charts
 
 
@@ -27,5 +27,6 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.filters |= {"figure": figure, "signed": signed, "in_words": title_of, "count": "{:,}".format}
+    environment.filters["in_digits"] = in_digits
     environment.globals["charts"] = charts
     return environment
