@@ -52,27 +52,41 @@ class Cache:
         gains the reason. `load` must open all that it needs, as the entry may be evicted afterwards. If it raises
         OSError, ValueError or EOFError, the entry counts as damaged and is built again.
         """
-        whole, partial = self._path(name, WHOLE), self._path(name, PARTIAL)
-        if (found := _loaded(whole, load)) is not None:  # With no lock, so that a read-only cache serves too.
-            return found
         try:
-            self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            with _in_turn(FileLock(self._path(name, LOCK))):
-                if (found := _loaded(whole, load)) is not None:
-                    return found
-                self._delete(name)
-                self._make_room(size)
-                try:
-                    partial.mkdir()
-                    build(partial)
-                    _flush(partial)
-                    partial.rename(whole)
-                finally:
-                    shutil.rmtree(partial, ignore_errors=True)
-                return load(whole)
+            return self.require(name, size=size, build=build, load=load)
         except OSError as error:
             notes.append(f"going on without the cache in {self.folder}: {error.strerror or error}")
             return None
+
+    def require(self, name: str, *, size: int, build: Callable[[Path], None], load: Callable[[Path], T]) -> T:
+        """As `get`, but an entry that cannot be kept raises OSError. A `size` of 0 says that room has been made."""
+        whole, partial = self._path(name, WHOLE), self._path(name, PARTIAL)
+        if (found := _loaded(whole, load)) is not None:  # With no lock, so that a read-only cache serves too.
+            return found
+        self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with _in_turn(FileLock(self._path(name, LOCK))):
+            if (found := _loaded(whole, load)) is not None:
+                return found
+            self._delete(name)
+            if size:
+                self.make_room(size)
+            try:
+                partial.mkdir()
+                build(partial)
+                _flush(partial)
+                partial.rename(whole)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+            return load(whole)
+
+    def has(self, name: str) -> bool:
+        """To ask counts as a use."""
+        return bool(_loaded(self._path(name, WHOLE), bool))
+
+    def is_being_written(self, name: str) -> bool:
+        with suppress(Timeout), FileLock(self._path(name, LOCK), timeout=0):
+            return False
+        return True
 
     def entries(self) -> list[Entry]:
         """The least recently used first."""
@@ -87,7 +101,8 @@ class Cache:
         """Delete every entry that is not being written, and return those. Runs that have one open go on with it."""
         return [entry for entry in self.entries() if self.evict(entry.name)]
 
-    def _make_room(self, size: int) -> None:
+    def make_room(self, size: int) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         if size > self.limit:
             raise OSError(f"it needs {in_words(size)}, and its limit is {in_words(self.limit)} (FASTDG_CACHE_GB)")
         for entry in self.entries():
