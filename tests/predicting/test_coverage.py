@@ -89,15 +89,14 @@ def test_sets_widen_for_drifted_rows_alone_and_predict_counts_them(rng):
 
 
 def test_a_less_familiar_row_allows_for_how_much_held_out_domains_differed(rng):
-    def widths(noise):
-        x = rng.normal(size=4000)
-        frame = pd.DataFrame({"x": x, "z": rng.normal(size=4000), "label": x + noise * rng.normal(size=4000)})
-        fastdg.Experiment(
-            {"source": frame.assign(domain=np.resize(list("abcd"), 4000)), "val_domains": ["c", "d"]},
-            {"learner": "linear"},
-        ).run(folder := f"run{np.size(noise)}")
-        answers = fastdg.Predictor.load(folder).predict(frame, coverage=0.9)
-        return (answers["high"] - answers["low"]).quantile([0.1, 0.85]).to_numpy()
+    frame = pd.DataFrame({"x": rng.normal(size=4000), "z": rng.normal(size=4000)})
+    frame["label"] = frame["x"] + np.resize([1, 1, 0.2, 1], 4000) * rng.normal(size=4000)
 
-    alike, unlike = widths(1.0), widths(np.resize([1, 1, 0.2, 1], 4000))
-    assert unlike[1] / unlike[0] > 1.15 * alike[1] / alike[0]
+    def widths(domains):
+        data = {"source": frame.assign(domain=np.resize(list(domains), 4000)), "val_domains": ["c", "d"]}
+        fastdg.Experiment(data, {"learner": "linear"}).run(domains)
+        answers = fastdg.Predictor.load(domains).predict(frame, coverage=0.9)
+        return answers["high"] - answers["low"]
+
+    ratios = widths("abcd") / widths("abcdabdc")  # The same held-out errors, sorted by domain or mixed.
+    assert ratios.quantile(0.25) == pytest.approx(1, abs=0.01) and ratios.quantile(0.9) > 1.1
