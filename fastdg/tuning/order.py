@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from fastdg.objectives import OBJECTIVES
 from fastdg.tuning import rules
 from fastdg.tuning.rules import COMPLETE, Trial
 from fastdg.tuning.scheduler import Plan
@@ -32,13 +31,10 @@ class OrderedStudy(Study):
         networks = [trial for trial in self.trials if self._is_network(trial["method"])]
         if self._must_try_methods() or any(self._shortfall(trial) < IN_REACH for trial in networks):
             before, best = len(self.trials), max(networks, key=self._merit, default=None)
-            speakers = methods[:FIRST_METHODS]
-            if OBJECTIVES[self.outline.objective].has_units and "matchdg" in methods[FIRST_METHODS:]:
-                speakers.append("matchdg")  # It compares rows of like targets, and no other method speaks for that.
-            yield from self._defaults(speakers)
+            yield from self._defaults(methods[:FIRST_METHODS])
             gained = best and any(self._shortfall(t) < self._shortfall(best) - A_GAIN for t in self.trials[before:])
             if gained or self.patience == float("inf"):
-                yield from self._defaults([name for name in methods if name not in speakers])
+                yield from self._defaults(methods[FIRST_METHODS:])
         self.quiet_since = len(self.trials)
         ranked = sorted(
             (t for t in self.trials if t["method"] != LINEAR and t["status"] != REFUSED), key=self._shortfall

@@ -12,6 +12,7 @@ from commands import refused, run, stored
 import fastdg
 import fastdg.learners
 
+pytestmark = pytest.mark.usefixtures("sample_files")
 TRAIN = "train --data clock.npz --test-domains c --device cpu --out run"
 MANUAL = Path(__file__).parents[2] / "docs/developers/development.md"
 WITH_THE_COPY = """

@@ -9,6 +9,7 @@ from commands import predicted, run, stored
 
 from fastdg.tuning import rules
 
+pytestmark = pytest.mark.usefixtures("sample_files")
 SEARCH = "search --data t.csv --jobs 1 --device cpu --trials 1 --out s"
 NETWORK = "--learners network --methods erm --backbone mlp --epochs 30 --lr 0.01"
 
