@@ -1,6 +1,5 @@
 """Finding the samples that are copies of one another, or nearly so, as one patient's visits are."""
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -15,6 +14,7 @@ from fastdg._shared._random import generator_for
 from fastdg.data.dataset import DomainDataset, is_sparse
 from fastdg.data.decoded import file_digests
 from fastdg.data.images import ImageFiles
+from fastdg.data.spans import size_of
 from fastdg.matching import neighbours
 
 FEWEST, CYCLE = 20, 64  # groups of near-copies; fewer than the second may be the hours of a day
@@ -28,10 +28,10 @@ def content_keys(x: Any, rows: list[int]) -> Tensor | None:
     """For each item of `x`, an id that only its exact copies among `rows` share."""
     contents: Any
     if isinstance(x, ImageFiles):
-        sizes = {row: os.path.getsize(x.paths[row]) for row in rows}
+        sizes = {row: size_of(x.paths[row]) for row in rows}
         counts = Counter(sizes.values())
         alike = [row for row, size in sizes.items() if counts[size] > 1]
-        contents = (sizes | dict(zip(alike, file_digests([x.paths[row] for row in alike]), strict=True))).values()
+        contents = (sizes | dict(zip(alike, file_digests(x.files(alike)), strict=True))).values()
     elif isinstance(x, np.ndarray):
         contents = (hash(x[row].tobytes()) for row in rows)
     elif is_sparse(getattr(x, "array", None)):

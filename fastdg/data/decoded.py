@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 
 from fastdg._shared._digest import digest
 from fastdg.data.cache import Cache, in_words
+from fastdg.data.spans import File, Span, contents_of
 from fastdg.data.workers import usable_cores
 
 VERSION = 2  # Raise it whenever a file would decode to other pixels.
@@ -93,7 +94,8 @@ class _Stamp(NamedTuple):
     path: str
 
 
-def stamp_of(file: str) -> _Stamp | None:
+def stamp_of(file: File) -> _Stamp | None:
+    file = file.holder.shard if isinstance(file, Span) else file
     try:
         status = os.stat(file)
     except OSError:
@@ -101,9 +103,9 @@ def stamp_of(file: str) -> _Stamp | None:
     return _Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, os.path.abspath(file))
 
 
-def file_digest(file: str) -> str | None:
+def file_digest(file: File) -> str | None:
     try:
-        return digest(Path(file).read_bytes())
+        return digest(contents_of(file))
     except OSError:
         return None
 

@@ -28,6 +28,7 @@ from fastdg.data.decoded import CLOCK_TICK_NS, Decoded, decode_each, decoded, fi
 from fastdg.data.depth import SIXTEEN_BITS, Range, in_levels, is_deep, is_deep_colour, with_low_bytes
 from fastdg.data.framing import SQUEEZE, Framing
 from fastdg.data.rendering import random_views, rendered, whole
+from fastdg.data.spans import File, Span, Spans, called, contents_of
 
 SUFFIXES = (".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp", ".avif")
 HEIC = (".heic", ".heif")
@@ -63,7 +64,7 @@ def _formats() -> tuple[str, ...]:
 
 
 class ImageFiles:
-    """Images as they lie: their paths or, from Python, Pillow images."""
+    """Images as they lie: their paths, `Spans` of other files or, from Python, Pillow images."""
 
     tiff_reader = "tifffile"  # or "pillow", which takes a TIFF's first page and heeds few of its tags
 
@@ -83,10 +84,12 @@ class ImageFiles:
 
     def files(self, rows: Iterable[int] | None = None) -> Sequence[str]:
         """Every file that these images depend on, or that all do."""
+        if isinstance(self.paths, Spans):
+            return self.paths.files() if rows is None else self.paths[np.fromiter(rows, np.int64)]
         return self.paths if rows is None else [self.paths[row] for row in rows]
 
     def some(self, rows: Sequence[int]) -> "ImageFiles":
-        return ImageFiles([self.paths[row] for row in rows]).read_by(self.tiff_reader)
+        return ImageFiles(self.files(rows)).read_by(self.tiff_reader)
 
     def digest(self, rows: np.ndarray) -> str:
         return digest(list(file_digests(self.files(rows.tolist()), self._file_digest)))
@@ -125,11 +128,13 @@ class ImageFiles:
             with suppress(*DAMAGE):
                 if isinstance(source, Image.Image):
                     yield from [_values(source)] if source.mode.startswith(("I", "F")) else []
-                elif self.tiff_reader == "tifffile" and tiffs.is_tiff(source):
+                    continue
+                source = contents_of(source) if (is_span := isinstance(source, Span)) else source
+                if self.tiff_reader == "tifffile" and tiffs.is_tiff(source):
                     pixels = tiffs.read(source) if tiffs.has_over_8_bits(source) else None
                     yield from [pixels.values] if pixels and pixels.values.dtype != np.uint8 else []
-                elif str(source).lower().endswith(MAY_BE_DEEP):
-                    with Image.open(source, formats=_formats()) as image:
+                elif is_span or str(source).lower().endswith(MAY_BE_DEEP):
+                    with Image.open(io.BytesIO(source) if is_span else source, formats=_formats()) as image:
                         yield from [_values(image)] if is_deep(image) else []
 
     def common_side(self) -> int | None:
@@ -188,9 +193,10 @@ class SizedImages(Dataset[Tensor]):
         """The stored images of the files as they are now. A cache that cannot keep them is not asked again."""
         if self.cache is None:
             return None
-        self.notes, files = [], self.images.files()
+        self.notes, files, paths = [], self.images.files(), self.images.paths
+        recipe = [self.recipe, paths.layout()] if isinstance(paths, Spans) else self.recipe
         found = decoded(
-            self.cache, files, self.stored, count=len(self), side=self.side, recipe=self.recipe, notes=self.notes
+            self.cache, files, self.stored, count=len(self), side=self.side, recipe=recipe, notes=self.notes
         )
         if found is None:
             self.cache = None
@@ -225,31 +231,32 @@ def damaged(images: SizedImages, positions: list[int], all_of: bool) -> dict[int
 class _Contents(io.BytesIO):
     """A file's bytes, which Pillow's errors call by the file's name."""
 
-    def __init__(self, contents: bytes, path: str | os.PathLike[str]) -> None:
+    def __init__(self, contents: bytes, path: File) -> None:
         super().__init__(contents)
-        self.path = os.fspath(path)
+        self.path = str(path)
 
     def __repr__(self) -> str:
         return repr(self.path)
 
 
 def decode(
-    path: str | os.PathLike[str],
+    path: File,
     least: int | None = None,
     pixel_range: Range | None = None,
     contents: bytes | None = None,
     tiff_reader: str = "tifffile",
 ) -> Image.Image:
-    source = path if contents is None else contents
     try:
+        contents = contents_of(path) if contents is None and isinstance(path, Span) else contents
+        source: Any = path if contents is None else contents
         if tiff_reader == "tifffile" and tiffs.is_tiff(source) and (pixels := tiffs.read(source)):
             return _of_tiff(pixels, pixel_range)
-        with Image.open(path if contents is None else _Contents(contents, path), formats=_formats()) as image:
+        with Image.open(source if contents is None else _Contents(contents, path), formats=_formats()) as image:
             return upright_rgb(image, least, pixel_range)
     except DAMAGE as error:
         unread = str(path).lower().endswith(HEIC) and not is_image(str(path))
         reason = f"it is {why_not_read(str(path))}" if unread else error
-        raise InputError(f"cannot read the image {path}: {reason}") from error
+        raise InputError(f"cannot read the image {called(path)}: {reason}") from error
 
 
 def upright_rgb(image: Image.Image, least: int | None = None, pixel_range: Range | None = None) -> Image.Image:

@@ -19,7 +19,7 @@ def name_of(data: DomainDataset, sample: int) -> str:
     position = int(data.positions[sample])
     if isinstance(data.x, SizedImages):
         paths: Sequence[str] = data.x.images.paths
-        return paths[position] if paths else f"image {position}"
+        return str(paths[position]) if paths else f"image {position}"
     if data.collate is not None and isinstance(text := data.x[position], str):
         return text if len(text) <= MOST_CHARACTERS else f"{text[:MOST_CHARACTERS]}..."
     return f"row {position}"

@@ -75,4 +75,4 @@ def _keys(x: Any, headers: list[str], task: Task) -> Tensor | None:
 
 
 def _name(x: Any, row: int) -> str:
-    return x.where(row) if isinstance(x, Table) else x.paths[row] if isinstance(x, ImageFiles) else f"row {row}"
+    return x.where(row) if isinstance(x, Table) else str(x.paths[row]) if isinstance(x, ImageFiles) else f"row {row}"

@@ -24,6 +24,7 @@ from fastdg.data.dataset import DomainDataset
 from fastdg.data.images import ImageFiles
 from fastdg.data.loading import Loader, is_rendered
 from fastdg.data.runtime import Runtime
+from fastdg.data.spans import Spans
 from fastdg.data.transfer import send_together
 from fastdg.encoding.encoder import Context, Encoder
 from fastdg.encoding.fast_copy import FastCopy
@@ -246,7 +247,7 @@ def files_of(data: DomainDataset) -> Sequence[str]:
 def plain_files(x: Any, rows: Tensor) -> Sequence[str]:
     """The same, of inputs as they were read."""
     files = x.files(rows.tolist()) if type(x) is ImageFiles else []
-    return files if all(isinstance(file, str | os.PathLike) for file in files) else []
+    return files if isinstance(files, Spans) or all(isinstance(file, str | os.PathLike) for file in files) else []
 
 
 def _bar(title: str, total: int, runtime: Runtime, steps: Any = None) -> "tqdm[Any]":

@@ -6,7 +6,6 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from fastdg.data.dataset import DomainDataset
 from fastdg.data.images import SizedImages
 from fastdg.data.rendering import rendered
 from fastdg.data.runtime import Runtime
+from fastdg.data.spans import called, contents_of
 from fastdg.data.transfer import streamed
 from fastdg.data.workers import Reader, ReadOrder, Workers, usable_cores
 from fastdg.encoding.feature_store import StoredKeys
@@ -69,13 +69,13 @@ class _FileReader(Reader):
         """The key and the pixels come from the same bytes, whatever happens to the file meanwhile."""
         stamp = decoded.stamp_of(path := self.x.images.paths[row])
         try:
-            own = digest(contents := Path(path).read_bytes())
+            own = digest(contents := contents_of(path))
             if is_new := (key := digest(self.recipe, own)) not in self.cached:
                 out[:] = self.x.planes(row, contents)
         except InputError as error:
             return _File(stamp, fault=str(error))
         except OSError as error:
-            return _File(stamp, fault=f"cannot read the image {path}: {error}")
+            return _File(stamp, fault=f"cannot read the image {called(path)}: {error}")
         return _File(stamp, own, key, is_new)
 
 
