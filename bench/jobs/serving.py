@@ -14,7 +14,7 @@ import torch
 import fastdg
 from bench.jobs import Line
 from bench.jobs.reading import seconds
-from fastdg.learners.boosting import Boosters, ForestParts, Rows
+from fastdg.learners.boosting import Arrays, Boosters, ForestParts
 from fastdg.models.trees import Trees
 
 
@@ -48,7 +48,7 @@ def serving() -> Iterator[Line]:
     yield Line("200,000 rows, a forest of 300 trees", ours, "LightGBM's 300 trees", other, at_most=3)
 
     x = np.ascontiguousarray(large.iloc[:, :14], np.float32)
-    grown = Boosters(Rows(x[:20_000], train["label"].to_numpy()), None, "classification", 2, ForestParts(), 0)
+    grown = Boosters(Arrays(x[:20_000], train["label"].to_numpy()), None, "classification", 2, ForestParts(), 0)
     grown.grow(300)
     (trees := Trees(2)).plant(*grown.tensors(300))
     ours, other = seconds(partial(trees, torch.from_numpy(x))), seconds(partial(grown.each[0].predict, x))

@@ -27,7 +27,7 @@ class ForestParts:
     random_splits: bool = setting(False, "forest: draw each threshold at random", search=[False, True])
 
 
-class Rows(NamedTuple):
+class Arrays(NamedTuple):
     x: np.ndarray
     targets: np.ndarray  # classes, or a column for each output with NaN where it is unknown
 
@@ -35,7 +35,9 @@ class Rows(NamedTuple):
 class Boosters:
     """One for all the classes, or one for each output of another objective."""
 
-    def __init__(self, train: Rows, held_out: Rows | None, objective: str, outputs: int, parts: Any, seed: int) -> None:
+    def __init__(
+        self, train: Arrays, held_out: Arrays | None, objective: str, outputs: int, parts: Any, seed: int
+    ) -> None:
         import lightgbm
 
         goal, is_wide = OBJECTIVES[objective], train.x.shape[1] > WIDE
@@ -62,7 +64,7 @@ class Boosters:
         if goal.has_classes and outputs > 2:
             settings |= {"objective": "multiclass", "num_class": outputs}
 
-        def data(rows: Rows, output: int, reference: Any = None) -> Any:
+        def data(rows: Arrays, output: int, reference: Any = None) -> Any:
             targets = rows.targets.reshape(len(rows.x), -1)[:, output]
             known = ~np.isnan(targets) if goal.has_flags else None
             weights = None if known is None else known + 1e-12

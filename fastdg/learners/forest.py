@@ -7,7 +7,7 @@ from torch import nn
 
 from fastdg._shared._errors import InputError
 from fastdg.data.dataset import DomainDataset
-from fastdg.learners.boosting import Boosters, ForestParts, Rows, best_rounds
+from fastdg.learners.boosting import Arrays, Boosters, ForestParts, best_rounds
 from fastdg.learners.calibration import centre_of
 from fastdg.learners.learner import Assignment, Fold, Learner, inputs_of, scaling_of
 from fastdg.models.blueprint import Blueprint
@@ -74,8 +74,8 @@ class Forest(Learner):
         return data
 
     def _boosters(self, train: DomainDataset, held_out: DomainDataset | None) -> Boosters:
-        def rows(data: DomainDataset) -> Rows:
-            return Rows(inputs_of(data).numpy(), data.labels.numpy())
+        def rows(data: DomainDataset) -> Arrays:
+            return Arrays(inputs_of(data).numpy(), data.labels.numpy())
 
         held_out = held_out and held_out.subset(torch.arange(0, len(held_out), 1 + len(held_out) // MOST_HELD))
         about = train.objective, len(train.classes), self.settings, self.seed

@@ -14,7 +14,7 @@ import fastdg
 from fastdg.data import workers
 from fastdg.data.loading import Loader
 from fastdg.predicting import export
-from fastdg.tuning import executors, work
+from fastdg.tuning import executors, outlines, runs, trials
 
 SLOW = """
 import fastdg, submitit
@@ -30,7 +30,7 @@ def test_a_trial_that_reaches_slurms_time_limit_is_passed_over(experiment):
     Path("slow.py").write_text(SLOW)
     options = {"trials": 2, "selection": "in-domain", "slurm": {"cluster": "debug"}, "jobs": 1}
     summary = fastdg.search(experiment, "s", methods=["erm", "slow.py:Slow"], **options)
-    assert [trial["status"] for trial in summary["trials"]] == ["complete", "complete", work.KILLED]
+    assert [trial["status"] for trial in summary["trials"]] == ["complete", "complete", trials.KILLED]
     assert "time limit" in summary["trials"][2]["reason"] and Path("s/best/model.safetensors").exists()
 
 
@@ -41,7 +41,7 @@ def test_the_manual_gives_slurms_time_limit():
 
 
 def test_a_finished_model_is_freed_without_the_garbage_collector(experiment, monkeypatch):
-    models, alive, prepare = weakref.WeakSet(), [], work.prepare
+    models, alive, prepare = weakref.WeakSet(), [], trials.prepare
 
     def counting(*arguments):
         job = prepare(*arguments)
@@ -49,7 +49,8 @@ def test_a_finished_model_is_freed_without_the_garbage_collector(experiment, mon
         alive.append(len(models))
         return job
 
-    monkeypatch.setattr(work, "prepare", counting)
+    for module in (outlines, trials, runs):
+        monkeypatch.setattr(module, "prepare", counting)
     gc.disable()
     try:
         fastdg.search(experiment, "s", methods=["erm", "matchdg"], trials=3)

@@ -13,7 +13,7 @@ from scipy.special import expit
 from sklearn.metrics import log_loss
 
 import fastdg
-from fastdg.learners.boosting import Boosters, ForestParts, Rows
+from fastdg.learners.boosting import Arrays, Boosters, ForestParts
 from fastdg.learners.folds import FORWARD, folds_of
 from fastdg.models.trees import Trees
 from fastdg.tuning import backbones
@@ -52,7 +52,7 @@ def test_the_tensors_give_lightgbms_own_answers(rng, objective, outputs, monkeyp
     targets = {"classification": targets.argmax(1), "regression": targets, "multilabel": (targets > 0) * 1.0}[objective]
     if objective == "multilabel":
         targets[::3, 0], targets[:, 2] = np.nan, 0
-    boosters = Boosters(Rows(x, targets), None, objective, outputs, ForestParts(leaf_rows=3, leaves=60), 0)
+    boosters = Boosters(Arrays(x, targets), None, objective, outputs, ForestParts(leaf_rows=3, leaves=60), 0)
     boosters.grow(12)
     (trees := Trees(outputs)).plant(*boosters.tensors(9))
     theirs = np.column_stack([one.predict(x, raw_score=True, num_iteration=9) for one in boosters.each])

@@ -14,7 +14,7 @@ from fastdg._shared import _digest
 from fastdg.cli import main
 from fastdg.experiment import recipes
 from fastdg.train.held_out import domain_groups
-from fastdg.tuning import tasks, work
+from fastdg.tuning import tasks, trials
 
 FAULTY = """
 import os, signal, torch, fastdg
@@ -116,7 +116,7 @@ def test_trials_that_fail_or_are_hopeless_are_recorded_and_passed_over(experimen
         experiment.updated(training={"lr": 0.01, "weight_decay": 0}), "s", methods=methods, trials=4
     )
     statuses = [trial["status"] for trial in summary["trials"][2:]]
-    assert statuses == [work.DIVERGED, work.OUT_OF_MEMORY, "complete", work.STOPPED]
+    assert statuses == [trials.DIVERGED, trials.OUT_OF_MEMORY, "complete", trials.STOPPED]
     assert len(summary["trials"][-1]["folds"]) == 1
     assert (summary["winner"]["method"], summary["winner"]["settings"]) == (methods[2], {})
 
@@ -142,7 +142,7 @@ def test_every_executor_gives_the_same_trials(experiment, where):
 def test_a_killed_process_costs_one_trial(experiment):
     Path("faulty.py").write_text(FAULTY)
     summary = fastdg.search(experiment, "s", methods=["erm", "faulty.py:Killed"], trials=2, jobs=2)
-    assert [trial["status"] for trial in summary["trials"]] == ["complete", "complete", work.KILLED]
+    assert [trial["status"] for trial in summary["trials"]] == ["complete", "complete", trials.KILLED]
 
 
 def test_the_data_is_read_once(experiment):
