@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves
 import fastdg
 from fastdg.encoding.encoder import Context, state_of
 from fastdg.encoding.kinds import ENCODERS, restored
+from fastdg.encoding.table_graph import FromColumns
 from fastdg.experiment.job import prepare
-from fastdg.predicting import columns
 
 pytestmark = pytest.mark.usefixtures("sample_files")
 
@@ -103,7 +103,8 @@ def test_one_answer_by_every_route(case):
     preprocess = fastdg.load("run", trust_code=True).preprocess
     if predictor.encoder.kind == "table":
         context = Context(later=True)
-        batch = columns.inputs_of(predictor.encoder, predictor.encoder.read(inputs, context).x)
+        columns = FromColumns(predictor.encoder.columns, predictor.module)
+        batch = columns.inputs_for(predictor.encoder.read(inputs, context).x)
     elif isinstance(inputs, pd.DataFrame):
         batch = preprocess(inputs["text"].tolist() if "text" in case else inputs)
     elif "image" in case:
