@@ -4,6 +4,7 @@ import atexit
 import errno
 import glob
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
@@ -27,12 +28,26 @@ def shards_of(source: str | os.PathLike[str], suffix: str) -> list[Path]:
     """The files of this suffix that a file, a folder or a glob names, in order. Compressed ones are listed too."""
     text, endings = os.path.expanduser(source), (suffix, *(suffix + more for more in COMPRESSED))
     found = []
-    for named in [text] if os.path.exists(text) else glob.glob(text, recursive=True):
+    for named in [text] if os.path.exists(text) else _matches(text):
         found += [] if os.path.isdir(named) else [named]
         for folder, below, names in os.walk(named, followlinks=True):
             below[:] = [name for name in below if not name.startswith((".", "_"))]  # Spark's and Delta's own
             found += [os.path.join(folder, name) for name in names if not name.startswith((".", "_"))]
     return sorted({Path(file) for file in found if file.lower().endswith(endings)})
+
+
+def _matches(pattern: str) -> list[str]:
+    """Of a glob, in which braces such as {000..099} or {a,b} name files that must all be there."""
+    if not (braces := re.search(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}", pattern)):
+        return glob.glob(pattern, recursive=True)
+    first, last, listed = braces.groups()
+    words = listed.split(",") if listed else (str(n).zfill(len(first)) for n in range(int(first), int(last) + 1))
+    found = []
+    for one in (pattern[: braces.start()] + word + pattern[braces.end() :] for word in words):
+        if not (some := _matches(one)):
+            raise FileNotFoundError(f"{one} is missing, and {pattern} names it")
+        found += some
+    return found
 
 
 def once_each(
