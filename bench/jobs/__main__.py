@@ -14,6 +14,7 @@ JOBS = {
     "rows": ("small", "a built checkout of 0.1.0"),
     "trials": ("small", "a built checkout of 0.1.0"),
     "reading": ("reading", None),
+    "tars": ("packed", None),
     "serving": ("serving", None),
     "inference": ("inference", None),
     "forms": ("forms", None),

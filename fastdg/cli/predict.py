@@ -68,7 +68,8 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
         sys.stdout.write(header + as_csv(rows))
         return 0
     columns = list(map(str, answers.columns))
-    require_replaceable(out, "answers with these columns", lambda f: not f.samefile(path) and is_table_of(columns, f))
+    is_input = path.exists() and out.exists() and out.samefile(path)  # A pattern is no file.
+    require_replaceable(out, "answers with these columns", lambda f: not is_input and is_table_of(columns, f))
     with with_parents(out), replacing(out) as file:
         file.write((header + as_csv(rows)).encode())
     say(f"wrote {printable(out)}: {len(rows)} row(s)", sys.stderr)

@@ -1,5 +1,6 @@
 """A table as a task."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from fastdg.reading import molecules
 from fastdg.reading.cells import Cells, Column
 from fastdg.reading.ids import is_id
 from fastdg.reading.names import MISSING, ONE_DOMAIN, as_numbers, joined, whole_number
+from fastdg.reading.packed import PackedTable, open_packed
 from fastdg.reading.roles import ROLES, roles_of
 from fastdg.reading.table import Table
 from fastdg.reading.table_files import FrameSource, open_table
@@ -27,10 +29,17 @@ from fastdg.reading.textfiles import existing, find_root, portable
 KINDS = {"smiles": "molecule", "text": "text"}  # of the inputs, where that column is the only feature
 
 
-def read_table(request: Request) -> Task:
+def read_packed(shards: list[Path], request: Request) -> Task:
+    table = open_packed(request.source, shards, request)
+    return read_table(replace(request, path_column=table.header), table)
+
+
+def read_table(request: Request, opened: Table | None = None) -> Task:
     source, path = request.source, Path(request.source).expanduser()
     wanted = [name for role, usual in ROLES.items() for name in request.named_columns.get(role, usual)]
-    if isinstance(source, FrameSource):
+    if opened is not None:
+        table = opened
+    elif isinstance(source, FrameSource):
         table = source.table
     else:
         spelled = None if request.decimal or request.gaps else wanted + (request.categorical_columns or [])
@@ -45,7 +54,7 @@ def read_table(request: Request) -> Task:
         )
         table = replace(table, columns=[cleared.find(one.header) or one for one in table.columns])
     skipped = dict[str, list[str]]()
-    if "path" in roles:
+    if "path" in roles and not isinstance(table, PackedTable):
         table, skipped["listed before"] = _without_repeats(table, roles["path"], [*labels, *roles.values()])
 
     domains, splits = _domains(table, roles), _splits(table, roles["split"]) if "split" in roles else None
@@ -120,7 +129,9 @@ def _ids(
     return ids, keys if evidence is None or evidence.copies is None else [*keys, evidence.copies]
 
 
-def image_paths(table: Table, header: str, path: Path, request: Request) -> list[str]:
+def image_paths(table: Table, header: str, path: Path, request: Request) -> Sequence[Any]:
+    if isinstance(table, PackedTable):
+        return table.images
     names = list(map(portable, filled(table, header, "path")))
     root = find_root(path, names[:20], request) if names else ""
     rows = tqdm(enumerate(names), table.name, len(names), leave=False, disable=None, delay=0.5)

@@ -18,6 +18,7 @@ from fastdg.reading.folders import files_under
 from fastdg.reading.labelled import image_paths
 from fastdg.reading.lists import lines_of
 from fastdg.reading.npy import load_arrays
+from fastdg.reading.packed import image_shards, open_packed
 from fastdg.reading.roles import ROLES
 from fastdg.reading.table import Table, key_of
 from fastdg.reading.table_files import SUFFIXES, from_frame, is_frame, is_table, open_table
@@ -53,6 +54,9 @@ def read_columns(inputs: Any, headers: list[str], request: Request, notes: list[
 
 
 def read_images_or_arrays(inputs: Any, request: Request, notes: list[str]) -> NewInputs:
+    if isinstance(inputs, str | os.PathLike) and (shards := image_shards(inputs, request)):
+        notes += (packed := open_packed(inputs, shards, request)).notes
+        return NewInputs(ImageFiles(packed.images), packed[packed.header].cells.tolist(), packed)
     wanted = [request.path_column] if request.path_column else ROLES["path"]
     found = _opened(inputs, wanted, request, notes)
     if isinstance(found, Table):

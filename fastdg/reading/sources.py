@@ -12,8 +12,9 @@ from fastdg.objectives import OBJECTIVES
 from fastdg.reading.arrays import holds_arrays, read_arrays
 from fastdg.reading.colored import read_colored_mnist, read_irm_colored_mnist, read_mnistcolor10
 from fastdg.reading.folders import read_image_folder, read_mini_vlcs
-from fastdg.reading.labelled import read_table
+from fastdg.reading.labelled import read_packed, read_table
 from fastdg.reading.lists import list_files, read_lists
+from fastdg.reading.packed import image_shards
 from fastdg.reading.rotated import read_rotated_digits, read_rotated_mnist
 from fastdg.reading.table_files import SUFFIXES, FrameSource, is_table
 from fastdg.reading.task import Request, Task
@@ -66,6 +67,8 @@ def _reader_for(request: Request) -> tuple[Reader, tuple[str, ...]]:
         return BUILT_IN[source], takes if source in SMALL_IMAGES else ("class_map",)
     if source.startswith("wilds:"):
         return partial(read_wilds, source), ()
+    if not isinstance(source, FrameSource) and (shards := image_shards(source, request)):
+        return partial(read_packed, shards), ("class_map", "objective", *OF_TABLES)
     if isinstance(source, FrameSource) or is_table(path):
         return read_table, ("class_map", "objective", *OF_TABLES)
     if source.startswith(FrameSource.PREFIX):
