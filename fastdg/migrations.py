@@ -77,6 +77,7 @@ def model(described: Values, tensors: dict[str, Tensor]) -> tuple[Values, dict[s
             "coverage_origin": torch.zeros(errors.shape[1]),
             "coverage_bounds": torch.tensor([[-torch.inf], [torch.inf]]),
             "coverage_reach": torch.full((2,), torch.inf),
+            "coverage_heed": torch.zeros(()),
         }
     return _with_learner(described), tensors
 

@@ -70,7 +70,7 @@ def for_coverage(cases: Sequence[Case], steps: Sequence[str], own: OwnLabels | N
     else:
         each = {case.domain: case.answers(steps).at(slice(500)) for case in cases if case.kind == AS_IT_IS}
         what = "held-out training domains"
-    parts = ((*one.in_own_units(), torch.full((len(one.labels),), domain)) for domain, one in each.items())
+    parts = ((*one.in_own_units(), torch.full((len(one.labels),), -1 - domain)) for domain, one in each.items())
     return HeldOut(*map(torch.cat, zip(*parts, strict=True))), what
 
 

@@ -37,6 +37,7 @@ class Coverage(NamedTuple):
     origin: Tensor  # [columns]
     bounds: Tensor  # [2, columns], which no interval passes
     reach: Tensor  # two distances: where limits begin to grow, and beyond which the errors hardly speak for a row
+    heed: Tensor  # from 0 to 1: how much a distance within that reach counts
 
     def limits(self, coverage: float, names: list[str]) -> Tensor:
         """`[2, columns]`: errors that so many of the held-out ones stay within."""
@@ -68,36 +69,47 @@ class HeldOut(NamedTuple):
 
     outputs: Tensor
     labels: Tensor
-    domains: Tensor
+    domains: Tensor  # as the training data numbers them, or negative
 
 
 def calibrate(
     model: Classifier, held: HeldOut, train: DomainDataset, runtime: Runtime, known_rows: DomainDataset | None = None
 ) -> None:
     """Give the model its sets and intervals. It knows `known_rows`, and by default the training data."""
-    known, reach = _known_of(model, known_rows or train, Runtime(runtime.loader))
-    for prefix, part in (("coverage", _coverage_of(held, train, reach)), ("known", known)):
+    known, away, domains = _known_of(model, known_rows or train, Runtime(runtime.loader))
+    between = F.pad(away, (0, 1)).quantile(torch.tensor([0.5, 0.9]))
+    reach = torch.maximum(known.usual[[90, UNLIKE]], between).clamp(min=1)
+    for prefix, part in (("coverage", _coverage_of(held, train, reach, away, domains)), ("known", known)):
         for name, tensor in zip(part._fields, part, strict=True):
             tensor = tensor.float() if tensor.is_floating_point() else tensor
             model.register_buffer(f"{prefix}_{name}", tensor.to(runtime.device))
 
 
-def _known_of(model: Classifier, data: DomainDataset, runtime: Runtime) -> tuple[Known, Tensor]:
-    """And the reach: how far a domain's rows lie from the others', or the farthest from their own."""
+def _known_of(model: Classifier, data: DomainDataset, runtime: Runtime) -> tuple[Known, Tensor, Tensor]:
+    """Also, for some rows, each one's distance from the other domains' rows, and its own domain."""
 
     def vectors_of(some: DomainDataset) -> Tensor:
         return torch.cat([batch.float().cpu() for batch in infer(Vectors(model), some, runtime)])
 
     rows = min(MOST_ROWS, max(200, MOST_VALUES // vectors_of(data.subset(slice(1))).shape[1]))
     data = data.subset(torch.randperm(len(data), generator=generator_for("known"))[:rows])
-    vectors, groups = vectors_of(data), [data.in_domains(names) for names in domain_groups(data)]
-    away = [Known.of(vectors[~group]).distances(vectors[group]) for group in groups if not group.all()]
-    known = Known.of(vectors)
-    between = torch.cat([*away, torch.ones(1)]).quantile(torch.tensor([0.5, 0.9]))
-    return known, torch.maximum(known.usual[[90, UNLIKE]], between).clamp(min=1)
+    vectors, away, groups = vectors_of(data), torch.zeros(len(data)), domain_groups(data)
+    for group in map(data.in_domains, groups if len(groups) > 1 else ()):
+        away[group] = Known.of(vectors[~group]).distances(vectors[group])
+    return Known.of(vectors), away, data.domains
 
 
-def _coverage_of(held: HeldOut, train: DomainDataset, reach: Tensor) -> Coverage:
+def _heed(errors: Tensor, held: Tensor, away: Tensor, domains: Tensor) -> Tensor:
+    """Less than 1 only if, of three held-out domains or more, the farther ones were not the harder ones."""
+    missed = (errors > errors.nanquantile(0.9, 0)).float().mean(1)
+    shared = [one for one in domains.bincount().argsort(descending=True)[:50] if one in held and one in domains]
+    if len(shared) < 3:
+        return torch.ones(())
+    pairs = torch.tensor([[away[domains == one].median(), missed[held == one].mean()] for one in shared])
+    return ((1 + pairs.T.corrcoef()[0, 1]) / 2).nan_to_num(1)
+
+
+def _coverage_of(held: HeldOut, train: DomainDataset, reach: Tensor, away: Tensor, domains: Tensor) -> Coverage:
     outputs = held.outputs.cpu().double().reshape(len(held.labels), -1)
     errors = train.goal.errors(outputs, held.labels)
     outputs = outputs[:, : errors.shape[1]]
@@ -112,7 +124,9 @@ def _coverage_of(held: HeldOut, train: DomainDataset, reach: Tensor) -> Coverage
         scales[1] = scales[1].clamp(min=errors.mean(0) / 20 + 1e-30)
         least, most = torch.cat([one.labels.reshape(-1, len(origin)) for one in (train, held)]).aminmax(dim=0)
         bounds = bounds.where(torch.stack([least < 0, most > 0]), 0)
-    coverage = Coverage(errors, scales.float().double(), origin, bounds, reach)
+    coverage = Coverage(
+        errors, scales.float().double(), origin, bounds, reach, _heed(errors, held.domains, away, domains)
+    )
     columns = [_ranked(column, held.domains) for column in (errors / coverage.units(outputs)).T]
     return coverage._replace(errors=nn.utils.rnn.pad_sequence(columns, padding_value=math.nan).permute(2, 0, 1))
 
@@ -175,10 +189,11 @@ def coverage_of(model: Classifier) -> Coverage:
     return Coverage(*(model.get_buffer(f"coverage_{name}").cpu().double() for name in Coverage._fields))
 
 
-def _widened(limits: Tensor, reach: Tensor, usual: Tensor, distances: Tensor) -> Tensor:
+def _widened(limits: Tensor, stored: Coverage, usual: Tensor, distances: Tensor) -> Tensor:
     """`[rows, columns]`. The nearer half of the known rows would get no caution, and the farthest all of it."""
-    caution = torch.searchsorted(usual[50:UNLIKE], distances.contiguous()).double()[:, None] / (UNLIKE - 50)
-    factor = torch.maximum((distances / reach[0]).clamp(1, MOST_WIDENING), distances / reach[1])
+    caution = stored.heed * torch.searchsorted(usual[50:UNLIKE], distances.contiguous())[:, None] / (UNLIKE - 50)
+    within, beyond = distances / stored.reach[:, None]
+    factor = torch.maximum(within.clamp(1, MOST_WIDENING) ** stored.heed, beyond)
     return limits[0] ** (1 - caution) * limits[1] ** caution * factor[:, None]
 
 
@@ -188,7 +203,7 @@ def covering(
     """The further columns. A set is never empty: it has the class that was chosen, and then others by probability."""
     stored, known = coverage_of(model), known_to(model)
     limits = stored.limits(coverage, names)
-    limits = _widened(limits, stored.reach, known.usual.cpu().double(), distances) if known else limits[0]
+    limits = _widened(limits, stored, known.usual.cpu().double(), distances) if known else limits[0]
     # Far out, a model may be sure and wrong. Its answer counts as a guess with this chance, whatever its errors were.
     guess = (1 - stored.reach[1] / distances).clamp(min=0)
     least_share = (1 - (1 - coverage) / guess).clamp(min=0)[:, None]  # of the classes

@@ -100,3 +100,15 @@ def test_a_less_familiar_row_allows_for_how_much_held_out_domains_differed(rng):
 
     ratios = widths("abcd") / widths("abcdabdc")  # The same held-out errors, sorted by domain or mixed.
     assert ratios.quantile(0.25) == pytest.approx(1, abs=0.01) and ratios.quantile(0.9) > 1.1
+
+
+@pytest.mark.parametrize("far_noise, widens", [(2.0, True), (0.1, False)])
+def test_a_moderate_distance_counts_only_if_far_domains_were_hard(rng, far_noise, widens):
+    frame = pd.DataFrame(rng.normal(size=(2000, 8))).add_prefix("x").assign(domain=np.resize(list("abcd"), 2000))
+    is_far = frame["domain"] == "d"
+    frame.loc[is_far, "x7"] += 4
+    frame["label"] = frame["x0"] + np.where(is_far, far_noise, 1) * rng.normal(size=2000)
+    fastdg.search(fastdg.Experiment({"source": frame}), "found", learners=["linear"])
+    answers = fastdg.Predictor.load("found").predict(frame.assign(x0=0.0), coverage=0.9)
+    widths = answers["high"] - answers["low"]
+    assert (widths.quantile(0.95) > 1.1 * widths.quantile(0.25)) == widens
