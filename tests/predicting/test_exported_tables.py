@@ -39,7 +39,8 @@ def by_the_manual(frame):
 @pytest.mark.parametrize(("learner", "label"), [("network", "label"), ("forest", "size"), ("blend", "label")])
 def test_raw_columns_with_gaps_and_strangers(learner, label):
     table().drop(columns={"size", "label"} - {label}).to_csv("t.csv", index=False)
-    run(f"train --data t.csv --label-column {label} --learner {learner} --method erm --epochs 3 --out run")
+    epochs = "--epochs 3" if learner == "network" else ""
+    run(f"train --data t.csv --label-column {label} --learner {learner} --method erm {epochs} --out run")
     assert "200 rows of the training file" in run("export run --out model.onnx").out
     new = table(450)[-50:].astype({"zip": float})
     new["logits"] = np.resize(["MCKAY", "McKay", " b", "other", None, "ünï"], 50)

@@ -43,7 +43,7 @@ def trained(source, learner="linear", out="run", **data):
     if isinstance(source, pd.DataFrame):
         source = source.assign(domain=np.resize([*"abc"], len(source)))
     model = {"learner": learner} | ({"trees": 20} if learner == "forest" else {})
-    training = {"epochs": 2} if learner in ("network", "blend") else {}
+    training = {"epochs": 2} if learner == "network" else {}
     fastdg.Experiment({"source": source, **data}, model, method="erm", training=training).run(out)
     return fastdg.Predictor.load(out)
 
