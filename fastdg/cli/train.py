@@ -108,5 +108,6 @@ def finish(job: Job, command: str) -> dict[str, Any] | None:
 
 def _new_folder(job: Job) -> Path:
     config = job.run.config
-    name = re.sub(r"[^\w.-]", "_", "-".join(filter(None, (Path(config["data"]).stem, config["method"], config["tag"]))))
+    what = config["method" if job.learner.takes_methods else "learner"]
+    name = re.sub(r"[^\w.-]", "_", "-".join(filter(None, (Path(config["data"]).stem, what, config["tag"]))))
     return next(path for number in count(1) if not (path := Path("runs") / f"{name}-{number}").exists())

@@ -160,8 +160,9 @@ class Job:
 
     def close(self) -> None:
         self.learner.close()
-        for opened in filter(None, (self.folder, self.board)):
-            opened.close()
+        for opened in (self.folder, self.board):
+            if opened is not None:
+                opened.close()
 
 
 def runtime_for(training: Section) -> Runtime:

@@ -1,19 +1,19 @@
 """What an experiment can say about its model and its training. A field here is a flag and a config key."""
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 from fastdg._shared._errors import InputError
 from fastdg._shared._settings import check_settings, setting
 from fastdg.encoding.image import ImageEncoder
-from fastdg.learners import LEARNERS, Learner
+from fastdg.learners import LEARNERS
 from fastdg.models import HDUVA
 from fastdg.models.small import BUILT_IN as BUILT_IN_BACKBONES
 from fastdg.reading.task import Request
 from fastdg.train.settings import VAL_SHARE, Settings
 
-_OF_LEARNERS = [kind.Settings for kind in reversed(LEARNERS.values()) if kind.Settings is not Learner.Settings]
+_OF_LEARNERS = [kind.Settings for kind in reversed(LEARNERS.values()) if fields(kind.Settings)]
 
 _HDUVA = {name: parameter.default for name, parameter in inspect.signature(HDUVA.__init__).parameters.items()}
 

@@ -58,7 +58,8 @@ class Blend(Learner):
 
     def _weigh(self) -> tuple[list[float], list[dict[str, Any]]]:
         """Also gives the settings that each member's folds have learnt."""
-        folds, outputs, learnt = folds_of(self.task, usual_rule(self.task), always_held=True), [], []
+        folds = folds_of(self.task, usual_rule(self.task), always_held=True)
+        outputs, learnt = list[torch.Tensor](), list[dict[str, Any]]()
         for text, member in zip(self.settings.members, self.members, strict=True):
             answers = held_out_answers(type(member), lambda part, text=text: self.given.member(text, part, {}), folds)  # type: ignore[misc]
             held, own = gathered(self.task, [one for _, one in answers])

@@ -49,17 +49,19 @@ class Assignment:
     ]  # from a blend's text for it, its rows and more settings
 
 
+@dataclass(frozen=True)
+class NoSettings:
+    pass
+
+
 class Learner:
     """`fit` turns encoded rows into a module. Making one raises for any mistake, and fits nothing."""
 
     name: ClassVar[str]  # as `--learner` takes it
     title: ClassVar[str]  # after "a"
     takes_methods: ClassVar[bool] = False  # and with them epochs, rates and all that else steers a loop
-    module: ClassVar[Callable[[Blueprint], nn.Module] | None] = None  # as `fit` returns it, but untrained
-
-    @dataclass(frozen=True, kw_only=True)
-    class Settings:
-        """Each field is a flag, and a key of an experiment's `model`."""
+    Settings: ClassVar[Any] = NoSettings  # a dataclass; each field is a flag, and a key of an experiment's `model`
+    module: ClassVar[Any] = None  # a function of a blueprint, which builds what `fit` returns, but untrained
 
     def __init_subclass__(cls) -> None:
         if cls.module is not None:

@@ -32,7 +32,7 @@ def judged(
     A regression's `unusual_loss` is on the rows that are least like those that their models trained on.
     """
     task = tasks(experiment, False)
-    whole, results = read_answers(task, files), []
+    whole, results = read_answers(task, files), list[dict[str, Any]]()
     has_outliers = task.train.goal.has_units and len(task.encoder.shape) == 1 and not experiment.data.clip_numbers
     unusual = _most_unusual(whole, task.encoder.shape[0]) if has_outliers else None
     for group in groups:
