@@ -58,8 +58,8 @@ def mask(value: Tensor | None, features: Tensor) -> Tensor | None:
     if value is None:
         return None
     value = tensor("mask", value, (torch.bool,), "a bool")
-    if value.shape != features.shape[:2]:
-        raise ValueError(f"mask must have shape {list(features.shape[:2])}, got {list(value.shape)}")
+    if value.shape != features.shape[:-1]:
+        raise ValueError(f"mask must have shape {list(features.shape[:-1])}, got {list(value.shape)}")
     same_device("mask", value, features)
     return value
 
