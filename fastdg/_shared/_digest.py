@@ -30,6 +30,10 @@ def digest(*values: Any) -> str:
         if isinstance(value, np.ndarray) and value.dtype.kind != "O":
             total.update(f"{value.dtype} {value.shape}".encode())
             total.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        elif hasattr(value, "blocks"):  # It is on disk, and has the digest of the array that it stands for.
+            total.update(f"{value.dtype} {value.shape}".encode())
+            for block in value.blocks():
+                total.update(block.data)
         elif isinstance(value, bytes):
             total.update(f"{len(value)} bytes".encode() + value)
         else:

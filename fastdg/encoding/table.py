@@ -19,6 +19,7 @@ from fastdg.encoding.column import ColumnEncoder
 from fastdg.encoding.date import DateEncoder
 from fastdg.encoding.encoder import Context, Encoder, state_of
 from fastdg.encoding.graph import REAL_ROWS, Check, Exportable, evenly_spread
+from fastdg.encoding.mapped import mapped_matrix, on_disk
 from fastdg.encoding.molecule import FingerprintEncoder
 from fastdg.encoding.number import NumberEncoder
 from fastdg.encoding.sentences import TOKENS, SentenceEncoder
@@ -90,6 +91,8 @@ class TableEncoder(Encoder):
     def prepare(self, samples: DomainDataset, context: Context) -> DomainDataset:
         for column in self.columns:
             samples = column.readable(samples, context)
+        if on_disk(self.columns, samples.x):
+            return samples.with_inputs(mapped_matrix(self.columns, samples.x, context))
         return samples.with_inputs(torch.cat([column.matrix(samples.x, context) for column in self.columns], 1).numpy())
 
     def unembedded(self, samples: DomainDataset, context: Context) -> int:

@@ -1,6 +1,7 @@
 """A column in which each cell is a list of numbers, such as an embedding."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +13,10 @@ from fastdg.encoding.column import ColumnEncoder, block_scale
 from fastdg.encoding.encoder import Context
 from fastdg.reading.cells import Column, word_in
 from fastdg.reading.table import Table
+from fastdg.reading.vectors import MOST_IN_MEMORY, Vectors, of_each_row
 
 FURTHEST = 6.0  # deviations
+SAMPLE = 20_000  # rows that it is fitted on
 
 
 @dataclass(kw_only=True)
@@ -35,7 +38,8 @@ class VectorEncoder(ColumnEncoder):
     def of(cls, column: Column, rows: NDArray[np.int64]) -> "VectorEncoder | None":
         if (vectors := _vectors(column.at(rows) if column.cells.ndim > 1 or column.has("[") else None)) is None:
             return None
-        x = torch.from_numpy(vectors[:: 1 + len(rows) // 20_000]).double()
+        most = min(SAMPLE, max(500, MOST_IN_MEMORY // vectors.shape[1])) if isinstance(vectors, Vectors) else SAMPLE
+        x = torch.from_numpy(np.asarray(vectors[:: 1 + len(rows) // most])).double()
         x = x.masked_fill(x.isinf(), torch.nan)
         low, high = x.nanquantile(torch.tensor([0.002, 0.998], dtype=x.dtype), 0, interpolation="nearest")
         mean = (x := x.clamp(low, high)).nanmean(0)
@@ -45,14 +49,21 @@ class VectorEncoder(ColumnEncoder):
         return cls(name=column.header, mean=mean.nan_to_num().tolist(), reach=reach.tolist(), scale=scale)
 
     def values(self, table: Table, context: Context) -> Tensor:
+        return torch.from_numpy(np.asarray(self.vectors(table, context))).double()
+
+    def vectors(self, table: Table, context: Context) -> Any:
+        """An array, or `Vectors`."""
         vectors = _vectors(column := table[self.name])
         if vectors is None and column.is_empty(np.arange(len(table))).all():
-            return torch.full((len(table), len(self.mean)), torch.nan, dtype=torch.float64)
+            return np.full((len(table), len(self.mean)), np.nan)
         if vectors is None or vectors.shape[1] != len(self.mean):
             raise InputError(f"the column {self.name!r} of {table.name} must hold lists of {len(self.mean)} numbers")
-        if context.later and (far := np.count_nonzero(np.abs(vectors - self.mean) > self.reach)):
+        if context.later and (far := of_each_row(self._count_far, vectors).sum()):
             context.notes.append(f"the column {self.name!r} has {far} number(s) far out, which are clipped")
-        return torch.from_numpy(vectors).double()
+        return vectors
+
+    def _count_far(self, vectors: NDArray[Any]) -> NDArray[np.int64]:
+        return np.asarray(np.count_nonzero(np.abs(vectors - self.mean) > self.reach, axis=1))
 
     def forward(self, values: Tensor) -> Tensor:
         values = values.to(getattr(torch, self.precision))

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdg.reading.names import MISSING
+from fastdg.reading.vectors import Vectors, of_each_row
 
 GAP = re.compile(rf"(?i)|\?|na|-|\.|#NV|#N/D|{MISSING.pattern}")
 USUAL_GAPS = dict.fromkeys(("", "?", "NA", "N/A", "#N/A", "NULL"), "nan")
@@ -72,7 +73,7 @@ class Cells(NamedTuple):
 
 
 class Column:
-    """`cells` holds numbers, vectors `[N, D]`, or else strings in which an empty cell is "".
+    """`cells` holds numbers, vectors `[N, D]` (which may be `Vectors`), or else strings in which an empty cell is "".
 
     `typed` says that the file itself calls them strings, as Parquet can and CSV cannot.
     """
@@ -86,7 +87,9 @@ class Column:
 
     def is_empty(self, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
         cells = self.cells[rows]
-        return np.isnan(cells).all(axis=tuple(range(1, cells.ndim))) if self.is_numeric else cells == ""
+        if not self.is_numeric:
+            return np.asarray(cells == "")
+        return of_each_row(lambda some: np.asarray(np.isnan(some).all(axis=tuple(range(1, some.ndim)))), cells)
 
     def without(self, gaps: Sequence[str], mark: str) -> "Column":
         """With these values as empty cells. Those that are numbers are found however they are written."""
@@ -104,6 +107,8 @@ class Column:
     @cached_property
     def codes(self) -> NDArray[np.int64]:
         """Equal for equal cells, and -1 for an empty one."""
+        if isinstance(self.cells, Vectors):
+            return Column("", of_each_row(lambda some: np.array([hash(x.tobytes()) for x in some]), self.cells)).codes
         if self.is_numeric and self.cells.ndim == 1:
             codes, known = np.full(len(self.cells), -1), ~np.isnan(self.cells)
             _, firsts, places = np.unique(self.cells[known], return_index=True, return_inverse=True)
@@ -114,6 +119,12 @@ class Column:
         return np.fromiter(map(seen.__getitem__, cells), np.int64, len(cells))
 
     def texts(self) -> list[str]:
+        if self.is_numeric and self.cells.ndim == 1:  # Equal numbers share one string.
+            values = np.unique(self.cells)
+            shared: list[str] = np.array([*map(as_text, values.tolist())], object)[
+                values.searchsorted(self.cells)
+            ].tolist()
+            return shared
         return list(map(as_text, self.cells.tolist())) if self.is_numeric else self.cells.tolist()
 
     def has(self, character: str) -> bool:

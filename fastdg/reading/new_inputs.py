@@ -14,12 +14,14 @@ from fastdg.data.dataset import is_sparse
 from fastdg.data.images import ImageFiles, is_image, why_not_read
 from fastdg.reading.arrays import holds_arrays
 from fastdg.reading.cells import Column
+from fastdg.reading.column_files import holds_columns
 from fastdg.reading.folders import files_under
 from fastdg.reading.labelled import image_paths
 from fastdg.reading.lists import lines_of
 from fastdg.reading.npy import load_arrays
 from fastdg.reading.packed import image_shards, open_packed
 from fastdg.reading.roles import ROLES
+from fastdg.reading.sharded_table import open_shards
 from fastdg.reading.table import Table, key_of
 from fastdg.reading.table_files import SUFFIXES, from_frame, is_frame, is_table, open_table
 from fastdg.reading.task import Request, skipped_notes
@@ -78,7 +80,10 @@ def read_images_or_arrays(inputs: Any, request: Request, notes: list[str]) -> Ne
 def _opened(inputs: Any, wanted: Sequence[str], request: Request, notes: list[str]) -> Any:
     """A Table, an array, a list, or the path of something else."""
     if isinstance(inputs, str | os.PathLike):
-        if not os.path.exists(path := Path(inputs).expanduser()):
+        if not holds_arrays(path := Path(inputs).expanduser()) and holds_columns(path):
+            notes += (table := open_shards(path, request.the_cache)).notes
+            return table
+        if not os.path.exists(path):
             raise FileNotFoundError(f"{inputs} does not exist")
         if holds_arrays(path) or path.suffix.lower() == ".npy":
             return load_arrays(path, ("x",))["x"]

@@ -7,8 +7,9 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
@@ -27,6 +28,7 @@ COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 def shards_of(source: str | os.PathLike[str], suffix: str) -> list[Path]:
     """The files of this suffix that a file, a folder or a glob names, in order. Compressed ones are listed too."""
     text, endings = os.path.expanduser(source), (suffix, *(suffix + more for more in COMPRESSED))
+    endings += (".tgz",) * (suffix == ".tar")
     found = []
     for named in [text] if os.path.exists(text) else _matches(text):
         found += [] if os.path.isdir(named) else [named]
@@ -118,8 +120,15 @@ def _unless_in_hand(cache: Cache, build: Callable[[Path, Path], None], shard: Pa
 
 
 def _blamed(build: Callable[[Path, Path], None], shard: Path, folder: Path) -> None:
-    try:
+    with blamed(shard):
         build(shard, folder)
+
+
+@contextmanager
+def blamed(shard: Path) -> Iterator[None]:
+    """Whatever goes wrong in reading it names it, unless the disk is full."""
+    try:
+        yield
     except (InputError, MemoryError):
         raise
     except Exception as error:

@@ -11,11 +11,13 @@ from fastdg.data.dataset import choose_domains
 from fastdg.objectives import OBJECTIVES
 from fastdg.reading.arrays import holds_arrays, read_arrays
 from fastdg.reading.colored import read_colored_mnist, read_irm_colored_mnist, read_mnistcolor10
+from fastdg.reading.column_files import holds_columns
 from fastdg.reading.folders import read_image_folder, read_mini_vlcs
 from fastdg.reading.labelled import read_packed, read_table
 from fastdg.reading.lists import list_files, read_lists
 from fastdg.reading.packed import image_shards
 from fastdg.reading.rotated import read_rotated_digits, read_rotated_mnist
+from fastdg.reading.sharded_table import open_shards
 from fastdg.reading.table_files import SUFFIXES, FrameSource, is_table
 from fastdg.reading.task import Request, Task
 from fastdg.reading.wilds import read_wilds
@@ -69,6 +71,8 @@ def _reader_for(request: Request) -> tuple[Reader, tuple[str, ...]]:
         return partial(read_wilds, source), ()
     if not isinstance(source, FrameSource) and (shards := image_shards(source, request)):
         return partial(read_packed, shards), ("class_map", "objective", *OF_TABLES)
+    if not holds_arrays(path) and holds_columns(path):
+        return _read_shards, ("class_map", "objective", *OF_TABLES)
     if isinstance(source, FrameSource) or is_table(path):
         return read_table, ("class_map", "objective", *OF_TABLES)
     if source.startswith(FrameSource.PREFIX):
@@ -85,6 +89,10 @@ def _reader_for(request: Request) -> tuple[Reader, tuple[str, ...]]:
     raise InputError(
         f"cannot read {source}: expected a folder, a .txt list, an .npz or a table ({', '.join(SUFFIXES)})"
     )
+
+
+def _read_shards(request: Request) -> Task:
+    return read_table(request, open_shards(Path(request.source).expanduser(), request.the_cache))
 
 
 def _with_validation_domains(task: Task, names: list[str | int]) -> Task:

@@ -23,6 +23,7 @@ class Table:
     lines: NDArray[np.int64]  # where each row is in its file
     delimiter: str = ""  # empty where nothing shows how the file writes its numbers
     notes: list[str] = field(default_factory=list)
+    shards: dict[int, str] = field(default_factory=dict)  # where it has several files, each by the lines before it
     computed: dict[object, Any] = field(default_factory=dict, init=False)  # what each fold of a search would repeat
 
     @staticmethod
@@ -57,6 +58,9 @@ class Table:
         return column
 
     def where(self, row: int) -> str:
+        if self.shards:
+            before = max(count for count in self.shards if count < self.lines[row])
+            return f"row {self.lines[row] - before} of {self.shards[before]}"
         return f"line {self.lines[row]} of {self.name}"
 
     def at(self, rows: Sequence[int] | NDArray[Any]) -> "Table":
@@ -65,7 +69,7 @@ class Table:
 
     def without_empty_rows(self) -> "Table":
         empty = np.arange(len(self))
-        for column in self.columns:
+        for column in sorted(self.columns, key=lambda column: column.cells.ndim):
             empty = empty[column.is_empty(empty)] if len(empty) else empty
         return self.at(np.delete(np.arange(len(self)), empty)) if len(empty) else replace(self, notes=list(self.notes))
 

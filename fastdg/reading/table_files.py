@@ -22,6 +22,7 @@ from fastdg.data.images import is_image
 from fastdg.reading.arrow_csv import read_with_arrow
 from fastdg.reading.cells import Column, as_cell
 from fastdg.reading.folders import is_litter
+from fastdg.reading.shards import blamed
 from fastdg.reading.table import Table, key_of
 from fastdg.reading.textfiles import MOST_BYTES, decoded, first_lines, require_size
 from fastdg.reading.workbooks import read_sheets
@@ -90,7 +91,12 @@ def open_table(
         table = _from_workbook(path, contents, keys)
     else:
         with blamed_on(f"cannot read {path}", ValueError, TypeError, OSError, RecursionError):
-            table = from_frame(_from_parquet(contents) if suffix == ".parquet" else _records(text), path.name)
+            table = from_frame(
+                _from_parquet(path.stem if path.suffix.lower() in COMPRESSIONS else path.name, contents)
+                if suffix == ".parquet"
+                else _records(text),
+                path.name,
+            )
     table.notes += notes
     return table
 
@@ -171,13 +177,16 @@ def _records(text: str) -> list[dict[str, Any]]:
     return records
 
 
-def _from_parquet(contents: bytes) -> Any:
+def _from_parquet(name: str, contents: bytes) -> Any:
     from pyarrow import parquet
 
-    about = parquet.read_metadata(io.BytesIO(contents))
+    with blamed(Path(name)):
+        about = parquet.read_metadata(io.BytesIO(contents))
     if about.num_rows * about.num_columns > MOST_CELLS:
         raise InputError(f"it has {about.num_rows * about.num_columns:,} cells, and the limit is {MOST_CELLS:,}")
-    return parquet.read_table(io.BytesIO(contents)).to_pandas(integer_object_nulls=True)
+    with blamed(Path(name)):
+        table = parquet.read_table(io.BytesIO(contents))
+    return table.to_pandas(integer_object_nulls=True)
 
 
 def _from_text(path: Path, text: str, keys: set[str], spelled: set[str] | None) -> Table:

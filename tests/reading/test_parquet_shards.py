@@ -1,0 +1,206 @@
+"""Folders and globs of Parquet files, what `datasets` saved, and vectors that stay on disk."""
+
+import errno
+import json
+import re
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+import fastdg
+from fastdg._shared._errors import InputError
+from fastdg.data.cache import Cache
+from fastdg.reading import column_files, sharded_table, vectors
+from fastdg.reading.shards import once_each
+from tests.commands import predicted, refused, run, stored
+
+GUIDE = Path(__file__).parents[2] / "docs/guides/scale.md"
+QUICKLY = "--method erm --backbone mlp --epochs 1"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_fresh_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def all_is_large(monkeypatch):
+    def shrink():
+        for module in (vectors, column_files):
+            monkeypatch.setattr(module, "MOST_IN_MEMORY", 500)
+            monkeypatch.setattr(module, "BLOCK", 400)
+
+    return shrink
+
+
+def rows(count=240, width=8):
+    rng, labels = np.random.default_rng(0), np.arange(count) % 2
+    x = (rng.normal(size=(count, width)) + 2 * labels[:, None]).astype(np.float32)
+    x[1::40] = x[1]
+    lists = pa.FixedSizeListArray.from_arrays(x.ravel(), width).cast(pa.list_(pa.float32()))
+    domains = np.repeat(["east", "north", "west"], count // 3)
+    return pa.table({"embedding": lists, "age": x[:, 0].round(1), "label": labels, "domain": domains})
+
+
+def write_shards(table, folder="shards", count=4):
+    Path(folder).mkdir()
+    for place, start in enumerate(range(0, len(table), len(table) // count)):
+        parquet.write_table(table.slice(start, len(table) // count), f"{folder}/part-{place}.parquet")
+    Path(folder, "_SUCCESS").touch()
+
+
+def save_as_datasets_does(table, folder):
+    Path(folder).mkdir(parents=True)
+    features = {"label": {"names": ["well", "ill"], "_type": "ClassLabel"}}
+    table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
+    with pa.ipc.new_stream(f"{folder}/data-00000-of-00001.arrow", table.schema) as writer:
+        writer.write_table(table, 50)
+    Path(folder, "state.json").write_text(json.dumps({"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}))
+    Path(folder, "dataset_info.json").write_text(json.dumps({"features": features}))
+    Path(folder, "cache-0a1b.arrow").write_bytes(b"what a map left")
+
+
+def save_with_splits(table, folder):
+    for turn, split in enumerate(splits := ["train", "validation", "test", "unsupervised"]):
+        save_as_datasets_does(
+            table.take([row for row in range(len(table)) if row // 2 % 4 == turn]), f"{folder}/{split}"
+        )
+    Path(folder, "dataset_dict.json").write_text(json.dumps({"splits": splits}))
+
+
+def test_the_guides_commands_read_each_layout():
+    write_shards(table := rows())
+    parquet.write_to_dataset(table, "lake", partition_cols=["domain"])
+    save_with_splits(table, "saved")
+    parquet.write_table(table, "large.parquet")
+    block = re.search(r"(?s)### Parquet and `datasets`.*?```sh\n(.*?)```", GUIDE.read_text())[1]
+    assert len(commands := [line.split("#")[0].removeprefix("fastdg ") for line in block.splitlines()]) >= 5
+    for command in commands:
+        run(f"{command} {QUICKLY}" if command.startswith("train") else command)
+    assert len(Path("answers.csv").read_text().splitlines()) == 81
+
+
+def test_shards_and_a_large_file_give_the_model_that_a_small_file_gives(all_is_large):
+    table = rows()
+    table = table.set_column(0, "embedding", pa.array([*table[0].to_pylist()[:-1], None], table[0].type))
+    parquet.write_table(table, "t.parquet"), write_shards(table)
+    parquet.write_to_dataset(table, "lake", partition_cols=["domain"])
+
+    def outcome(source, out):
+        printed = run(f"train --data {source} --test-domains west --out {out} {QUICKLY}")
+        assert "repeat another" in printed.out + printed.err
+        x = fastdg.read_data(source).train.x
+        answers = predicted(f"{out} {source} --probabilities")
+        return answers, stored(f"{out}/results.json")["columns"], x.digest(np.arange(240)), type(x["embedding"].cells)
+
+    small = outcome("t.parquet", "small")
+    all_is_large()
+    for place, source in enumerate(["t.parquet", "shards", "lake"]):
+        large = outcome(source, f"large{place}")
+        assert large[0].equals(small[0])
+        assert large[1:] == (*small[1:3], vectors.Vectors)
+    run("adapt large1 shards --out adapted")
+
+
+def test_no_step_holds_all_the_vectors(monkeypatch):
+    for module in (vectors, column_files):
+        monkeypatch.setattr(module, "MOST_IN_MEMORY", 1 << 16)
+        monkeypatch.setattr(module, "BLOCK", 1 << 16)
+    monkeypatch.setattr("fastdg.encoding.vector.SAMPLE", 500)
+    parquet.write_table(rows(), "small.parquet"), parquet.write_table(table := rows(30_000, 256), "t.parquet")
+    run(f"train --data small.parquet --out small {QUICKLY}")  # Imports are not to count.
+    tracemalloc.start()
+    try:
+        run(f"train --data t.parquet --test-domains west --out run {QUICKLY} --batch-size 2048")
+        run("predict run t.parquet --out answers.csv")
+        assert tracemalloc.get_traced_memory()[1] < table.nbytes * 0.7
+    finally:
+        tracemalloc.stop()
+
+
+def test_what_datasets_saved_has_its_splits_and_class_names():
+    save_with_splits(rows(), "saved")
+    with pytest.warns(UserWarning, match="the split 'unsupervised' is left out"):
+        task = fastdg.read_data("saved")
+    assert [len(part) for part in (task.train, task.val, task.test)] == [60, 60, 60]
+    assert [task.train.classes[label] for label in task.train.labels[:2]] == ["well", "ill"]
+    assert len(fastdg.read_data("saved/test").train) == 60
+
+
+def test_files_that_are_named_for_splits_are_those_splits():
+    Path("data").mkdir()
+    parquet.write_table(rows()[:200], "data/train-00000-of-00001.parquet")
+    parquet.write_table(rows()[200:], "data/test-00000-of-00001.parquet")
+    assert len(fastdg.read_data("data").test) == 40
+
+
+def cut(file):
+    file.write_bytes(file.read_bytes()[:-8])
+
+
+def scribble(file):
+    file.write_bytes(b"PAR1" + b"\xffSECRET" * 20 + file.read_bytes()[144:])
+
+
+def with_column(place, name, values):
+    return lambda file: parquet.write_table(rows()[:60].set_column(place, name, pa.array(values)), file)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "said"),
+    [
+        (cut, "is cut short or damaged; copy"),
+        (scribble, "is cut short or damaged; copy"),
+        (lambda file: file.rename(f"{file}.gz"), "unpack it"),
+        (with_column(1, "age", ["old"] * 60), "another schema: it has strings for 'age'"),
+        (with_column(1, "years", [1.5] * 60), "another schema: it has nothing for 'age'"),
+        (with_column(0, "embedding", [[1.0, 2.0]] * 60), "has a list of 2 numbers"),
+        (with_column(2, "label", [0, 1, None] * 20), "row 3 of shards/part-2.parquet has no label"),
+    ],
+)
+def test_a_bad_shard_is_named(spoil, said):
+    write_shards(rows()), spoil(Path("shards/part-2.parquet"))
+    line = refused("train --data shards --out run")
+    assert said in line and "part-2.parquet" in line and "SECRET" not in line
+
+
+def test_an_arrow_shard_that_ends_between_batches_is_named():
+    save_as_datasets_does(rows(), "saved"), cut(Path("saved/data-00000-of-00001.arrow"))
+    assert "00001.arrow is cut short" in refused("data saved")
+
+
+def test_a_conversion_that_was_stopped_goes_on(monkeypatch, cache_folder):
+    write_shards(rows())
+    convert, done, room = sharded_table._convert, [], [2]
+
+    def until_the_disk_is_full(headers, widths, shard, folder):
+        if int(shard.stem[-1]) >= room[0]:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        done.append(shard.name), convert(headers, widths, shard, folder)
+
+    monkeypatch.setattr(sharded_table, "_convert", until_the_disk_is_full)
+    with pytest.raises(InputError, match=r"needs [\d.]+ MB in the cache.*No space left"):
+        fastdg.read_data("shards")
+    room[0] = 4
+    assert len(fastdg.read_data("shards").train) == len(fastdg.read_data("shards/*.parquet").train) == 240
+    assert sorted(done) == [f"part-{place}.parquet" for place in range(4)]
+
+
+def test_those_who_ask_at_once_share_the_shards(cache_folder):
+    write_shards(rows(), count=12)
+    shards, done = sorted(Path("shards").glob("*.parquet")), []
+
+    def build(shard, folder):
+        done.append(shard), (folder / "name").write_text(shard.name)
+
+    def ask(_):
+        return once_each(shards, "names", Cache.at(), size=bool, build=build, load=lambda f: (f / "name").read_text())
+
+    with ThreadPoolExecutor(2) as ranks:
+        assert list(ranks.map(ask, range(2))) == [[shard.name for shard in shards]] * 2
+    assert sorted(done) == shards
