@@ -16,7 +16,7 @@ from fastdg.experiment.columns import leak_warnings, profile, profile_notes, pro
 from fastdg.reading.sources import read, what_is_unlearnable
 from fastdg.reading.task import SOURCES, Request, Task, skipped_notes
 
-OF_TRAINING = ("source", "image_size", "augment", "check_inputs", "cache", "cache_dir", "text_encoder", "unlabelled")
+OF_TRAINING = ("source", "image_size", "augment", "check_inputs", "text_encoder", "unlabelled")
 MOST_SHOWN = 400  # rows of the terminal's table
 
 
@@ -29,9 +29,9 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     if not own.get("source") and len(given["data"].get("label_column", ())) < 2:
         flags.error("give the data's name or path")
     source = own.get("source") or given["data"]["label_column"].pop()  # That flag takes all the words that follow it.
-    experiment = flags.experiment({"data": {"source": source, "cache": False}}, given)
+    experiment = flags.experiment({"data": {"source": source}}, given)
     request = Request(**experiment.data)
-    task = encoded(read(request), experiment.model, Context(replace(request, text_encoder=NONE)))
+    task = encoded(read(request), experiment.model, Context(replace(request, text_encoder=NONE, cache=False)))
     columns = profile(task)
     notes = task.notes + profile_notes(columns) + leak_warnings(columns)
     notes += [f"fastdg train will refuse this: {why}" for why in filter(None, [what_is_unlearnable(task)])]

@@ -37,7 +37,12 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
 def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     add_run(parser)
     add = parser.add_argument
-    add("path", type=Path, metavar="PATH", help="an image, a folder of them, a list, a table, or an .npz or .npy")
+    add(
+        "path",
+        type=Path,
+        metavar="PATH",
+        help="an image, a folder of them, a list, a table, shards, or an .npz or .npy",
+    )
     add("--probabilities", action="store_true", help="add a column with each class's probability")
     add(
         "--coverage", type=float, metavar="P", help="such as 0.9: add the set or interval that holds the truth so often"

@@ -1,7 +1,6 @@
 """The index of a Parquet or Arrow file with a column of images: bytes, or a struct of `bytes` and `path`."""
 
 import io
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,45 +10,43 @@ from PIL import Image
 
 from fastdg._shared._errors import InputError
 from fastdg.data.images import DAMAGE, FORMATS, is_image
+from fastdg.reading.column_files import batches_of, schema_of
 from fastdg.reading.roles import ROLES
+from fastdg.reading.sharded_table import plain_columns
+from fastdg.reading.shards import blamed
 from fastdg.reading.table import key_of
 from fastdg.reading.tars import KEY, SIZE, START
 from fastdg.reading.task import Request
 
 COPY = "images"  # in a Parquet file's entry: its pages are compressed, and cannot be read at random
-BATCH = 64  # rows
+LOOKED_AT = 16  # rows
 
 
 def image_column(shard: Path, request: Request) -> str | None:
-    """The one that is named, or else whose first rows hold images. A file that cannot be read has none."""
-    import pyarrow as pa
-
+    """The one that is named, or else whose first rows hold images."""
     ignored = set(map(key_of, request.ignore_columns or ()))
-    with suppress(OSError, EOFError, pa.ArrowException):
-        schema, batches = _opened(shard)
+    with blamed(shard):
+        schema = schema_of(shard)
         possible = [one.name for one in schema if _may_hold_images(one.type) and key_of(one.name) not in ignored]
         if request.path_column:
             return next((name for name in possible if key_of(name) == key_of(request.path_column)), None)
-        if not possible or (first := next(batches, None)) is None:
+        if not possible or (first := next(batches_of(shard, possible), None)) is None:
             return None
-        found = [name for name in possible if any(map(_is_an_image, first[name][:BATCH].to_pylist()))]
+        found = [name for name in possible if any(map(_is_an_image, first[name][:LOOKED_AT].to_pylist()))]
         if len(found := [name for name in found if key_of(name) in map(key_of, ROLES["path"])] or found) > 1:
             raise InputError(f"{shard} has images in {' and '.join(map(repr, found))}; name one with --path-column")
         return found[0] if found else None
-    return None
 
 
 def index_of(shard: Path, header: str, folder: Path) -> Any:
     """An Arrow table of its plain columns, and of each image's path and span. One with no bytes has a size of 0."""
     import pyarrow as pa
 
-    whole = pa.memory_map(str(shard)).read_buffer() if shard.suffix.lower() == ".arrow" else None
-    schema, batches = _opened(shard, whole)
-    if header not in schema.names or not _may_hold_images(schema.field(header).type):
-        raise InputError(f"{shard} has no images in {header!r}, as the other shards have; move it away")
-    plain = pa.schema([one for one in schema if not (one.type.num_fields or _may_hold_images(one.type))])
-    more = [(KEY, pa.large_string()), (START, pa.int64()), (SIZE, pa.int64())]
-    kept, parts = pa.schema([*plain, *more], schema.metadata), []
+    schema, parts = schema_of(shard), []
+    others = [one.name for one in schema if not (one.type.num_fields or _may_hold_images(one.type))]
+    whole = pa.memory_map(str(shard)).read_buffer() if shard.suffix == ".arrow" else None
+    batches = batches_of(shard, [header, *others]) if whole is None else pa.ipc.open_stream(whole)
+    plain = plain_columns(schema, others)
     with (folder / COPY).open("wb") as copy:
         for batch in filter(len, batches):
             images, gaps = batch[header], pa.nulls(len(batch), pa.binary())
@@ -71,26 +68,10 @@ def index_of(shard: Path, header: str, folder: Path) -> Any:
                 starts = ends[:-1] + (data.address - whole.address)
             else:
                 raise InputError(f"{shard} is compressed, so it cannot be read at random; save it plain, or as Parquet")
-            own = [fields.get("path", gaps).cast(pa.large_string()), starts, sizes]
-            parts.append(pa.record_batch([*(batch[name] for name in plain.names), *own], schema=kept))
-    return pa.Table.from_batches(parts, kept)
-
-
-def _opened(shard: Path, mapped: Any = None) -> tuple[Any, Iterator[Any]]:
-    """Its schema and its batches."""
-    import pyarrow as pa
-    from pyarrow import parquet
-
-    if shard.suffix.lower() != ".arrow":
-        file = parquet.ParquetFile(shard, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
-        return file.schema_arrow, file.iter_batches(BATCH, use_threads=False)
-    mapped = pa.memory_map(str(shard)).read_buffer() if mapped is None else mapped
-    if mapped[:6].to_pybytes() == b"ARROW1":
-        file = pa.ipc.open_file(mapped)
-        return file.schema, map(file.get_batch, range(file.num_record_batches))
-    if mapped[max(0, mapped.size - 4) :].to_pybytes() != bytes(4):  # A stream that ends between batches looks whole.
-        raise EOFError
-    return (stream := pa.ipc.open_stream(mapped)).schema, iter(stream)
+            own = {KEY: fields.get("path", gaps).cast(pa.large_string()), START: starts, SIZE: sizes}
+            parts.append(pa.table(dict(zip(others, plain(batch).columns, strict=True)) | own))
+    empty = {KEY: pa.array([], pa.large_string()), START: np.zeros(0, np.int64), SIZE: np.zeros(0, np.int64)}
+    return pa.concat_tables(parts) if parts else pa.table(empty)
 
 
 def _names_in(kind: Any) -> list[str]:

@@ -17,10 +17,12 @@ from fastdg.data.spans import LOOSE, PLACE, Holder, Spans
 from fastdg.reading import image_columns, tars
 from fastdg.reading.arrays import holds_arrays
 from fastdg.reading.cells import Column
+from fastdg.reading.column_files import column_shards, said_by_paths
 from fastdg.reading.folders import files_under
 from fastdg.reading.lists import list_files
+from fastdg.reading.sharded_table import common_kinds
 from fastdg.reading.shards import once_each, shards_of
-from fastdg.reading.table import Table
+from fastdg.reading.table import Table, key_of
 from fastdg.reading.table_files import from_frame
 from fastdg.reading.tars import KEY, SIZE, START
 from fastdg.reading.task import Request, skipped_notes
@@ -75,17 +77,17 @@ def image_shards(source: str | os.PathLike[str], request: Request) -> list[Path]
     files = files_under(path) if path.is_dir() else iter(())
     if (loose := len([*islice((file for _, file in files if is_image(file)), MANY_LOOSE)])) == MANY_LOOSE:
         return []
-    for suffix in (".parquet", ".arrow", ".tar"):
-        shards = shards_of(source, suffix)
-        if len(shards) > loose and (suffix == ".tar" or image_columns.image_column(shards[0], request)):
-            return shards
-    return []
+    if len(shards := column_shards(path, [])) > loose and image_columns.image_column(shards[0], request):
+        return shards
+    return shards if len(shards := shards_of(path, ".tar")) > loose else []
 
 
 def open_packed(source: str | os.PathLike[str], shards: list[Path], request: Request) -> PackedTable:
     import pyarrow as pa
 
-    are_tars = ".tar" in map(str.lower, shards[0].suffixes[-2:])
+    path, notes = Path(source).expanduser(), list[str]()
+    if not (are_tars := shards[0].suffix.lower() not in (".parquet", ".arrow")):
+        common_kinds(column_shards(path, notes))
     header = request.path_column if are_tars else image_columns.image_column(shards[0], request)
     entries = once_each(
         shards,
@@ -97,10 +99,7 @@ def open_packed(source: str | os.PathLike[str], shards: list[Path], request: Req
         pool=tars.indexers if are_tars else ThreadPoolExecutor,
     )
     parts = [part for part, _ in entries]
-    for shard, part in zip(shards, parts, strict=True):
-        if not are_tars and (odd := set(part.schema) ^ set(parts[0].schema)):
-            raise InputError(f"{shard} and {shards[0]} differ in the column {odd.pop().name!r}; move one away")
-    whole, notes = pa.concat_tables(parts, promote_options="default"), list[str]()
+    whole = pa.concat_tables(parts, promote_options="permissive")
     places = np.empty(len(whole), PLACE)
     places["shard"], places["row"] = np.repeat(range(len(parts)), list(map(len, parts))), np.arange(len(whole))
     places["start"], places["size"] = whole[START].to_numpy(), whole[SIZE].to_numpy()
@@ -111,8 +110,13 @@ def open_packed(source: str | os.PathLike[str], shards: list[Path], request: Req
     spans = Spans(holders, places, _names(whole[KEY], places["shard"], shards if are_tars else [], notes), paths)
     cells = {name: whole[name] for name in whole.column_names if name not in (KEY, START, SIZE)}
     cells[header := KEY if are_tars else str(header)] = spans.names
-    columns = [_Unread(name, partial(_column, name, values, not are_tars)) for name, values in cells.items()]
-    table = PackedTable(str(source), [*columns], places["row"] + 1, notes=notes, spans=spans, header=header)
+    columns: list[Column] = [
+        _Unread(name, partial(_column, name, values, not are_tars)) for name, values in cells.items()
+    ]
+    for name, values in said_by_paths(path, shards).items():
+        if key_of(name) not in map(key_of, cells):
+            columns.append(_Unread(name, partial(_column, name, pa.chunked_array([values]), True)).at(places["shard"]))
+    table = PackedTable(str(source), columns, places["row"] + 1, notes=notes, spans=spans, header=header)
     return _with_images(table, request)
 
 
@@ -142,26 +146,33 @@ def _read_index(folder: Path) -> tuple[Any, str]:
 
 
 def _loose_paths(paths: Any, places: np.ndarray, shard: Path, request: Request) -> Any:
-    """Rows that have only a path are marked in `places`. Their paths start where a table's do."""
+    """Rows that only name a file are marked in `places`. Their paths start where a table's do."""
     import pyarrow as pa
 
     is_loose = (places["size"] == 0) & paths.is_valid().to_numpy()
     if not is_loose.any():
         return None
-    places["size"][is_loose] = LOOSE
-    root = find_root(shard, [portable(paths[row].as_py()) for row in np.flatnonzero(is_loose)[:20]], request)
-    return pa.array((os.path.join(root, portable(path.as_py() or "")) for path in paths), pa.large_string())
+    rows = np.flatnonzero(is_loose)
+    try:
+        root = find_root(shard, [portable(paths[row].as_py()) for row in rows[:20]], request)
+    except FileNotFoundError:
+        if places["size"].any():  # Beside rows with bytes, these have lost theirs.
+            return None
+        raise
+    paths = pa.array((os.path.join(root, portable(path.as_py() or "")) for path in paths), pa.large_string())
+    places["size"][rows] = [LOOSE if os.path.isfile(paths[row].as_py()) else 0 for row in rows]
+    return paths
 
 
 def _names(keys: Any, owners: np.ndarray, tars: list[Path], notes: list[str]) -> Any:
-    """The keys or paths, if they tell the samples apart. Otherwise a tar's name goes first, and a row has its number."""
+    """The keys or paths, if they tell the samples apart. Otherwise a key gains its tar, and a row has its number."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
     if not keys.null_count and pc.count_distinct(keys).as_py() == len(keys):
         return keys
     if not tars:
-        return pa.array(np.arange(len(keys)))
+        return pa.chunked_array([np.arange(len(keys))])
     counts = keys.value_counts()
     key = counts.field("values").filter(pc.greater(counts.field("counts"), 1))[0]
     first, second = (tars[owner] for owner in owners[pc.equal(keys, key).to_numpy()][:2])
@@ -177,16 +188,15 @@ def _column(header: str, values: Any, typed: bool) -> Column:
     """Equal cells share one string."""
     import pyarrow as pa
 
-    values = values.cast(values.type.value_type) if pa.types.is_dictionary(values.type) else values
     coded = values.combine_chunks().dictionary_encode("encode")
     distinct = from_frame(pa.table({header: coded.dictionary}), header).columns[0]
     return Column(header, distinct.cells[coded.indices.to_numpy()], typed and distinct.typed)
 
 
 def _with_images(table: PackedTable, request: Request) -> Any:
-    lacking = np.flatnonzero(table.spans.places["size"] == 0)
-    if len(lacking) and not request.skip_bad_images:
+    lacking = np.flatnonzero(table.spans.places["size"] == 0).tolist()
+    if lacking and not request.skip_bad_images:
         more = f", nor have {len(lacking) - 1:,} more" * (len(lacking) > 1)
         raise InputError(f"{table.where(lacking[0])} has no image{more}; --skip-bad-images leaves such samples out")
-    table.notes += skipped_notes({"no image": list(map(table.where, lacking))} if len(lacking) else {})
+    table.notes += skipped_notes({"no image": list(map(table.where, lacking))})
     return table.at(np.flatnonzero(table.spans.places["size"]))

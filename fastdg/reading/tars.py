@@ -74,7 +74,7 @@ def _image_among(members: Members, field: str | None, where: str) -> tuple[int, 
 
 def _cells(file: IO[bytes], members: Members, where: str) -> dict[str, Any]:
     """The plain values in its JSON, its .cls, and each KEY.HEADER.txt."""
-    cells = {}
+    cells: dict[str, Any] = {}
     for extension, (start, size) in members.items():
         if extension.rpartition(".")[2] not in ("json", "cls", "txt"):
             continue
@@ -85,7 +85,7 @@ def _cells(file: IO[bytes], members: Members, where: str) -> dict[str, Any]:
         except (ValueError, RecursionError):
             raise InputError(f"{where} has a .{extension} that cannot be read; write the shard again") from None
         cells |= value if isinstance(value, dict) else {extension.partition(".")[0]: value}
-    return {header: as_text(value).strip() for header, value in cells.items() if not isinstance(value, dict | list)}
+    return {header: as_text(value) for header, value in cells.items() if not isinstance(value, dict | list)}
 
 
 def indexers(count: int) -> Executor:

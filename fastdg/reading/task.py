@@ -21,7 +21,7 @@ SPLITS = {
     **dict.fromkeys(("val", "valid", "validation", "crossval", "dev", "eval"), VAL),
     **dict.fromkeys(("test", "testing"), TEST),
 }
-SOURCES = "an image folder, list files, a table, an .npz, a folder of .npy, wilds:<name>, or a built-in name"
+SOURCES = "an image folder, list files, a table, shards, an .npz, a folder of .npy, wilds:<name>, or a built-in name"
 
 
 @dataclass(frozen=True, kw_only=True)
