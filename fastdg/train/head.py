@@ -18,6 +18,7 @@ from fastdg.train.run import Run
 
 MOST_SAMPLES, MOST_VALUES = 20_000, 1 << 27
 FOLDS, MOST_JUDGED = 3, 4000  # rows of a fold
+MARGIN, USUAL_SPREAD = 0.03, 2.0  # of accuracy; of logits, to which a far too sure discriminant's are first brought
 
 
 def check_head(model: Classifier, data: DomainDataset) -> None:
@@ -44,7 +45,7 @@ def start_head(run: Run, data: DomainDataset) -> None:
             with torch.enable_grad():
                 return _fitted(features, sample, folds), perf_counter() - started
 
-        about = "held-out head", data.objective, len(data.classes), torch.initial_seed(), features, sample.labels
+        about = "held-out heads", data.objective, len(data.classes), torch.initial_seed(), features, sample.labels
         started = perf_counter()
         (weight, bias), seconds = runtime.ranks.on_first(lambda: cached(fitted, *about, *sum(folds, ())))
     model.head.load_state_dict({"weight": nn.functional.pad(weight, (0, width - taken)), "bias": bias})
@@ -78,6 +79,12 @@ def _shares(held: HeldOut) -> Tensor:
     if not held.data.goal.has_classes:
         weights = held.weights()
         return (weights / weights.sum()).float()
-    # A discriminant is far too sure, so all are first brought to one size.
-    spreads = (held.outputs - held.outputs.mean(2, keepdim=True)).flatten(1).std(1, correction=0).clamp(min=1e-3)
-    return (held._replace(outputs=held.outputs / spreads[:, None, None]).weights() / spreads).float()
+    # A few domains are a noisy judge of classes, so all that come near the best accuracy count alike.
+    right = (held.outputs.argmax(2) == held.data.labels).double()
+    accuracies = torch.stack([right[:, held.folds == fold].mean(1) for fold in held.folds.unique()]).mean(0)
+    close, shares = (accuracies >= accuracies.max() - MARGIN).nonzero()[:, 0], torch.zeros(len(accuracies))
+    for place in close:
+        outputs = held.outputs[place, None]
+        spread = (outputs - outputs.mean(2, keepdim=True)).std(correction=0).clamp(min=1e-3) / USUAL_SPREAD
+        shares[place] = held._replace(outputs=outputs / spread).weights()[0] / spread / len(close)
+    return shares

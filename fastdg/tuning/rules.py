@@ -64,6 +64,12 @@ def simplest_as_good(trials: Sequence[Trial], metric: str) -> Trial | None:
     return leader([trial for trial in close if trial["complexity"] == least], metric)
 
 
+def displaces(trial: Trial, usual: Trial, metric: str) -> bool:
+    """On a few folds, only by being better in every one, in both the loss and the metric."""
+    gains = _gain(by_loss(trial), by_loss(usual), BY_LOSS)[1]
+    return not 1 < len(gains) < FEW_FOLDS or min([*gains, *_gain(trial, usual, metric)[1]]) > 0
+
+
 def margin(trial: Trial, other: Trial, metric: str) -> dict[str, float]:
     """How much better `trial` is, paired. The interval is the wider of those from the folds and from the samples."""
     gain, between_folds, sampling = _gain(trial, other, metric)

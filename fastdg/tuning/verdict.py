@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from fastdg._shared._errors import InputError
 from fastdg.experiment import Experiment
 from fastdg.experiment.members import as_member
+from fastdg.models.small import WIDE
 from fastdg.objectives import merit
 from fastdg.tuning import rules
 from fastdg.tuning.budget import Budget
@@ -59,6 +60,9 @@ def verdict_of(study: Study, budget: Budget, may_blend: bool, alone: Callable[..
         by_number[(choose(*study.ranked(compared)) or {})["number"]]
         for choose in (rules.simplest_as_good, rules.leader)
     )
+    usual = next((trial for trial in compared if trial["method"] == "erm" and not trial["settings"]), None)
+    if usual and study.by_loss and study.outline.width >= WIDE and not rules.displaces(winner, usual, study.metric):
+        winner = usual  # On many features, a few domains say less than the recipe that many data sets have chosen.
     if winner["method"] != BLEND:
         (weight,), experiment = winner["weights"], finals[winner["number"]]
         if not is_calibrated(experiment, study.outline.width):

@@ -63,3 +63,15 @@ def test_few_domains_bear_out_no_small_lead(folds, gain, winner):
         return {"status": "complete", "complexity": complexity, "folds": [{"score": -loss, "resamples": []}] * folds}
 
     assert rules.simplest_as_good([trial(0, 1.0), trial(2, 1 - gain)], rules.BY_LOSS)["complexity"] == winner
+
+
+@pytest.mark.parametrize(
+    "leads, displaces", [([0.5, 0.5, -0.01], False), ([0.1] * 3, True), ([0.5] * 4 + [-0.01], True)]
+)
+def test_on_few_domains_only_a_lead_in_each_displaces_erm(leads, displaces):
+    def trial(gains):
+        return {
+            "folds": [{"score": 0.4 + gain, "loss": 1 - gain, "resamples": [], "loss_resamples": []} for gain in gains]
+        }
+
+    assert rules.displaces(trial(leads), trial([0] * len(leads)), "accuracy") == displaces
