@@ -45,7 +45,7 @@ def open_shards(path: Path, cache: Cache | None) -> Table:
         load=partial(_load, widths),
         most_at_once=MOST_AT_ONCE,
     )
-    counts = [len([*arrays.values()][0] if arrays else others) for others, arrays in converted]
+    counts = [len(next(iter(arrays.values()), others)) for others, arrays in converted]
     if (cells := sum(counts) * (len(headers) - len(widths))) > MOST_CELLS:
         raise InputError(
             f"{path} has {cells:,} cells outside lists, and the limit is {MOST_CELLS:,}; "

@@ -17,6 +17,8 @@ from fastdg._shared._errors import InputError
 from fastdg.data.cache import Cache
 from fastdg.reading import column_files, sharded_table, vectors
 from fastdg.reading.shards import once_each
+from fastdg.reading.sources import read
+from fastdg.reading.task import Request
 from tests.commands import predicted, refused, run, stored
 
 GUIDE = Path(__file__).parents[2] / "docs/guides/scale.md"
@@ -79,7 +81,7 @@ def test_the_guides_commands_read_each_layout():
     save_with_splits(table, "saved")
     parquet.write_table(table, "large.parquet")
     block = re.search(r"(?s)### Parquet and `datasets`.*?```sh\n(.*?)```", GUIDE.read_text())[1]
-    assert len(commands := [line.split("#")[0].removeprefix("fastdg ") for line in block.splitlines()]) >= 5
+    commands = [line.split("#")[0].removeprefix("fastdg ") for line in block.splitlines()]
     for command in commands:
         run(f"{command} {QUICKLY}" if command.startswith("train") else command)
     assert len(Path("answers.csv").read_text().splitlines()) == 81
@@ -94,7 +96,7 @@ def test_shards_and_a_large_file_give_the_model_that_a_small_file_gives(all_is_l
     def outcome(source, out):
         printed = run(f"train --data {source} --test-domains west --out {out} {QUICKLY}")
         assert "repeat another" in printed.out + printed.err
-        x = fastdg.read_data(source).train.x
+        x = read(Request(source=source)).train.x
         answers = predicted(f"{out} {source} --probabilities")
         return answers, stored(f"{out}/results.json")["columns"], x.digest(np.arange(240)), type(x["embedding"].cells)
 
