@@ -133,10 +133,10 @@ NB_MODULE(_C, m) {
 
   m.def(
       "mmd",
-      [](RowsTuple x, Address ids, int64_t domains, std::vector<float> gammas, Address loss, Address grad,
-         int threads) {
-        passes->mmd({rows(x), at<int64_t>(ids), domains, gammas.data(), int(gammas.size()), at<float>(loss),
-                     at<float>(grad), threads});
+      [](RowsTuple x, Address ids, Address mask, int64_t domains, std::vector<float> gammas, bool relative,
+         bool unbiased, Address loss, Address grad, int threads) {
+        passes->mmd({rows(x), at<int64_t>(ids), at<bool>(mask), domains, gammas.data(), int(gammas.size()), relative,
+                     unbiased, at<float>(loss), at<float>(grad), threads});
       },
       WithoutGil());
 

@@ -25,7 +25,19 @@ def infonce(
     tau_slope: int,
     /,
 ) -> None: ...
-def mmd(x: _Rows, ids: int, domains: int, gammas: list[float], loss: int, grad: int, threads: int, /) -> None: ...
+def mmd(
+    x: _Rows,
+    ids: int,
+    mask: int,
+    domains: int,
+    gammas: list[float],
+    relative: bool,
+    unbiased: bool,
+    loss: int,
+    grad: int,
+    threads: int,
+    /,
+) -> None: ...
 def coral(
     x: _Rows,
     ids: int,

@@ -77,17 +77,30 @@ def supcon(features: Tensor, labels: Tensor, *, tau: float | Tensor = 0.1, reduc
 
 
 def mmd(
-    features: Tensor, domains: Tensor, *, gammas: Sequence[float] | None = None, num_domains: int | None = None
+    features: Tensor,
+    domains: Tensor,
+    *,
+    gammas: Sequence[float] | Tensor | None = None,
+    relative: bool = False,
+    unbiased: bool = False,
+    mask: Tensor | None = None,
+    num_domains: int | None = None,
 ) -> Tensor:
-    """The mean, over pairs of domains, of the biased squared maximum mean discrepancy under a sum of Gaussians."""
+    """The mean, over pairs of domains, of the squared maximum mean discrepancy under a sum of Gaussians."""
+    mask = features.new_ones(features.shape[:-1], dtype=torch.bool) if mask is None else mask
+    features, domains = features[mask], domains[mask.nonzero()[:, 0]]
+    rates = [10.0**k for k in range(-3, 4)] if gammas is None else gammas
+    spread = (features[:, None] - features).square().sum(2).mean().detach() if relative else 1.0
+    scale = spread if spread > 0 else 1.0
 
     def kernel(a: Tensor, b: Tensor) -> Tensor:
-        squares = (a[:, None] - b).square().sum(2)
-        return torch.stack(
-            [(-gamma * squares).exp().mean() for gamma in gammas or [10.0**k for k in range(-3, 4)]]
-        ).sum()
+        squares = (a[:, None] - b).square().sum(2) / scale
+        if unbiased and a is b:
+            squares = squares[~torch.eye(len(a), dtype=torch.bool, device=a.device)]
+        return torch.stack([(-gamma * squares).exp().mean() for gamma in rates]).sum()
 
-    groups = [features[domains == domain] for domain in domains.unique()]
+    least = 2 if unbiased else 1
+    groups = [rows for domain in domains.unique() if len(rows := features[domains == domain]) >= least]
     pairs = [kernel(a, a) + kernel(b, b) - 2 * kernel(a, b) for a, b in combinations(groups, 2)]
     return sum(pairs, 0 * features.sum()) / max(len(pairs), 1)
 

@@ -23,27 +23,51 @@ SWEEP = {
 }  # fmt: skip
 WIDE = {True: Tile(64, 64, 64, 4, 3), False: Tile(64, 64, 32, 4, 3)}  # By Hopper.
 STRETCH = 1024  # How many rows the survey loads at once.
-UNIT, PRESENT, TOTAL, FINISHED, VALUES = map(tl.constexpr, range(5))  # The places in `stats`.
+# The places in `stats`. A squared distance of `z` times UNIT^2 meets the gammas, LENGTH scales the gradient, and USUAL
+# is one unmasked row's squared norm. VALUES, each program's part of the loss, start at a power of two.
+UNIT, LENGTH, PRESENT, TOTAL, FINISHED, USUAL, VALUES = map(tl.constexpr, (*range(6), 8))
+
+
+@triton.jit
+def unmasked(mask, rows, count):
+    return rows < count if mask is None else tl.load(mask + rows, rows < count, 0) != 0
 
 
 @triton.jit(do_not_specialize=["count", "domains"], debug=True)
-def survey_kernel(x, ids, means, found, count, width, row_stride, stride, id_stride, domains, ROWS: tl.constexpr):
-    """Program p owns 8 columns and domain p, and reads every row. It writes their `means`, and in three rows of `found`
-    their furthest value from the first row's, whether the domain is present, and its size. Bound by latency."""
+def survey_kernel(
+    x, ids, mask, means, found, count, width, row_stride, stride, id_stride, domains, gammas,
+    LOADED: tl.constexpr, UNBIASED: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """Program p owns 8 columns and domain p, and reads every unmasked row. It writes their `means`, and in four rows of
+    `found` their furthest value from the first row's, whether the domain takes part, its size, and which row is first.
+    It checks the `gammas` if LOADED of them lie in memory. Bound by latency."""
     p, columns = tl.program_id(0), tl.program_id(0).to(tl.int64) * 8 + tl.arange(0, 8)
-    first = tl.load(x + columns * stride, (columns < width) & (count > 0), 0).to(tl.float32)
+    for g in tl.static_range(LOADED):
+        gamma = tl.load(gammas + g).to(tl.float32)
+        tl.device_assert((gamma > 0) & (gamma < float("inf")), "each of gammas must be positive and finite")
+    top, kept = 0, count
+    if mask is not None:
+        top, kept = count, 0
+        for i in range(0, count, ROWS):
+            live = unmasked(mask, i + tl.arange(0, ROWS), count)
+            top = tl.minimum(top, tl.min(tl.where(live, i + tl.arange(0, ROWS), count)))
+            kept += tl.sum(live.to(tl.int32))
+    first_row = x + tl.cast(top, tl.int64) * row_stride
+    first = tl.load(first_row + columns * stride, (columns < width) & (kept > 0), 0).to(tl.float32)
     mean, peak, size = tl.zeros((ROWS, 8), tl.float32), tl.zeros((ROWS, 8), tl.float32), 0
     for i in range(0, count, ROWS):
         rows = i + tl.arange(0, ROWS).to(tl.int64)
-        real, theirs = (rows < count)[:, None] & (columns < width), tl.load(ids + rows * id_stride, rows < count, 0)
+        live, theirs = unmasked(mask, rows, count), tl.load(ids + rows * id_stride, rows < count, 0)
+        real = live[:, None] & (columns < width)
         tl.device_assert((theirs >= 0) & (theirs < domains), "domains must be in range(num_domains)")
         away = tl.where(real, tl.load(x + rows[:, None] * row_stride + columns * stride, real) - first, 0)
-        mean, peak = mean + away / count, tl.maximum(peak, tl.abs(away))
-        size += tl.sum(((theirs == p) & (rows < count)).to(tl.int32))
+        mean, peak = mean + away / tl.maximum(kept, 1), tl.maximum(peak, tl.abs(away))
+        size += tl.sum(((theirs == p) & live).to(tl.int32))
     tl.store(means + columns, first + tl.sum(mean, 0))
     tl.store(found + p, tl.max(peak))
-    tl.store(found + tl.num_programs(0) + p, tl.minimum(size, 1))
+    tl.store(found + tl.num_programs(0) + p, tl.where(size > (1 if UNBIASED else 0), 1, 0))
     tl.store(found + 2 * tl.num_programs(0) + p, size)
+    tl.store(found + 3 * tl.num_programs(0) + p, tl.where(kept > 0, top, 0))
 
 
 @triton.jit
@@ -59,26 +83,50 @@ def store_parts(high, low, x, i, j, stride):
 
 @triton.jit(do_not_specialize=["count", "surveys"])
 def centre_kernel(
-    x, ids, means, found, count, width, row_stride, stride, id_stride, surveys,
+    x, ids, mask, means, found, count, width, row_stride, stride, id_stride, surveys,
     z, z_low, y, y_low, facts, stats, padded, depth, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """A program owns 8 rows, and writes their copies and facts. Padding has the share 0. Bound by memory."""
+    """A program owns 8 rows, and writes their copies and facts. What takes no part has the share 0. Bound by memory."""
     i, place, present = tl.program_id(0) * 8, tl.arange(0, VALUES), tl.maximum(added(found + surveys, surveys), 1)
     unit = tl.maximum(added(found, surveys) / 16384, 1e-37).to(tl.float32)  # No centred value is twice this sum.
-    tl.store(stats + place, tl.where(place == UNIT, unit, tl.where(place == PRESENT, present, 0)), i == 0)
+    start = tl.where((place == UNIT) | (place == LENGTH), unit, tl.where(place == PRESENT, present, 0))
+    tl.store(stats + place, start, (i == 0) & (place != USUAL))
     rows, squares = i + tl.arange(0, 8).to(tl.int64), tl.zeros((8, COLUMNS), tl.float32)
+    live = unmasked(mask, rows, count)
     for k in range(0, depth, COLUMNS):
         columns = k + tl.arange(0, COLUMNS).to(tl.int64)
-        real, mean = (rows < count)[:, None] & (columns < width), tl.load(means + columns, columns < width)
+        real, mean = live[:, None] & (columns < width), tl.load(means + columns, columns < width)
         values = tl.where(real, (tl.load(x + rows[:, None] * row_stride + columns * stride, real) - mean) / unit, 0)
         store_parts(y, y_low, values, i, k, depth + COLUMNS)
         values = store_parts(z, z_low, values, i, k, depth)
         squares += values * values
     store_parts(y, y_low, tl.full((8, COLUMNS), 1, tl.float32), i, depth, depth + COLUMNS)
-    own = tl.load(ids + rows * id_stride, rows < count, 0)
-    tl.store(facts + rows, tl.sum(squares, 1))
-    tl.store(facts + padded + rows, 1 / tl.load(found + 2 * surveys + own, rows < count, float("inf")))
+    own, norms = tl.load(ids + rows * id_stride, rows < count, 0), tl.sum(squares, 1)
+    takes_part, size = tl.load(found + surveys + own, live, 0), tl.load(found + 2 * surveys + own, live, 1)
+    tl.store(facts + rows, norms)
+    tl.store(facts + padded + rows, takes_part / size)
     tl.store(facts + 2 * padded + rows, own)
+    first = tl.load(found + 3 * surveys).to(tl.int32)
+    tl.store(stats + USUAL, tl.sum(tl.where(rows == first, norms, 0)), first // 8 == tl.program_id(0))
+
+
+@triton.jit(do_not_specialize=["surveys"])
+def relative_kernel(found, surveys, facts, stats, padded):
+    """One program reads the norms, and measures distances by their mean instead, unless it is 0. Bound by latency."""
+    spread = (2 * added(facts, padded) / tl.maximum(added(found + 2 * surveys, surveys), 1)).to(tl.float32)
+    spread = tl.where(spread > 0, spread, 1)
+    length = 1 / (tl.load(stats + UNIT) * spread)
+    tl.debug_barrier()  # Every thread has read the old unit.
+    tl.store(stats + UNIT, 1 / tl.sqrt(spread))
+    tl.store(stats + LENGTH, length)
+
+
+@triton.jit
+def loaded(gammas, COUNT: tl.constexpr):
+    values = ()
+    for g in tl.static_range(COUNT):
+        values += (tl.load(gammas + g).to(tl.float32),)
+    return values
 
 
 @triton.jit
@@ -94,7 +142,8 @@ def gaussians(distances, gammas, unit):
 @triton.jit
 def pairs_kernel(
     z, z_low, y, y_low, facts, stats, padded, depth, loss, gammas, close, out, out_low, top, left, height, span, stride,
-    NARROW: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    LOADED: tl.constexpr, UNBIASED: tl.constexpr, NARROW: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """A program owns ROWS rows of a block, reads `span` others, and adds their part to the loss. Unless `out` is None,
     it writes there its span's `pulls` if NARROW, and otherwise its tiles of W. Bound by the exponentials."""
@@ -103,7 +152,10 @@ def pairs_kernel(
     own_norms, own_shares, own_ids = tl.load(facts + rows), tl.load(shares + rows), tl.load(ids + rows)
     alike: tl.constexpr = z.dtype == y.dtype  # The loaded tile of `z` then serves as that of `y`.
     unit, one_domain = tl.load(stats + UNIT), 1 / tl.load(stats + PRESENT)
-    usual, _ = gaussians(2 * tl.load(facts), gammas, unit)  # The w add up to 0, so taking this off only rounds less.
+    if LOADED:
+        gammas = loaded(gammas, LOADED)
+    # The w add up to 0, so taking this off only rounds less.
+    usual, _ = gaussians(2 * tl.load(stats + USUAL), gammas, unit)
     pull, value, weight = tl.zeros((ROWS, DEPTH), tl.float32), tl.zeros_like(own_norms), tl.zeros_like(own_norms)
     diagonal = 0 if NARROW else i // _wide.DIAGONAL * _wide.DIAGONAL  # Wide tiles right of this square count twice.
     for j in range(tl.maximum(start, diagonal), tl.minimum(start + span, padded), COLUMNS):
@@ -113,6 +165,9 @@ def pairs_kernel(
         equal = sizes - 2 * s <= close * sizes  # as far as the product can tell
         kernel, slope = gaussians(tl.where(equal, 0, sizes - 2 * s), gammas, unit)
         w = tl.where(own_ids[:, None] == tl.load(ids + columns)[None, :], share * (1 - one_domain), share * -one_domain)
+        if UNBIASED:
+            within = tl.where(rows[:, None] == columns[None, :], 0, (1 / (1 - own_shares))[:, None])
+            w = tl.where(own_ids[:, None] == tl.load(ids + columns)[None, :], w * within, w)
         terms = tl.sum(w * (kernel if z_low is None else kernel - usual), 1)
         value += terms if NARROW else terms * tl.where(j < diagonal + _wide.DIAGONAL, 1, 2)
         w = tl.where(equal, 0, w * slope)
@@ -132,7 +187,8 @@ def pairs_kernel(
     if is_last(stats + FINISHED):
         total = added(stats + VALUES, tl.num_programs(0)).to(tl.float32)
         total += tl.atomic_add(stats + TOTAL, total)  # that of the earlier blocks
-        tl.store(loss, tl.where(total < 0, 0, total) * 2 / tl.maximum(tl.load(stats + PRESENT) - 1, 1))
+        total = total if UNBIASED else tl.where(total < 0, 0, total)
+        tl.store(loss, total * 2 / tl.maximum(tl.load(stats + PRESENT) - 1, 1))
 
 
 @triton.jit(do_not_specialize=["count", "spans"])
@@ -143,14 +199,19 @@ def gradient_kernel(pulls, y, y_low, stats, upstream, out, count, width, spans, 
     own += 0 if y_low is None else tl.load(block(y_low, i, j, stride, 8, COLUMNS))
     for k in range(i, spans * padded, padded):
         pull += tl.load(block(pulls, k, j, stride, 8, COLUMNS)) - own * tl.load(block(pulls, k, depth, stride, 8, 1))
-    pull = pull * tl.load(stats + UNIT) * (tl.load(upstream) * 8 / tl.maximum(tl.load(stats + PRESENT) - 1, 1))
+    pull = pull * tl.load(stats + LENGTH) * (tl.load(upstream) * 8 / tl.maximum(tl.load(stats + PRESENT) - 1, 1))
     real = (i + tl.arange(0, 8) < count)[:, None] & (j + tl.arange(0, COLUMNS) < width)
     tl.store(block(out, i, j, width, 8, COLUMNS), pull, real)
 
 
 @planned
-def mmd(plan: Plan, x: Buffer, ids: Buffer, domains: int, gammas: tuple[float, ...], need_grad: bool) -> None:
-    (count, width), split = x.shape, x.dtype == torch.float32 and not plan.tf32
+def mmd(
+    plan: Plan, x: Buffer, ids: Buffer, mask: Buffer | None, domains: int, gammas: Buffer | tuple[float, ...],
+    relative: bool, unbiased: bool, need_grad: bool,
+) -> None:  # fmt: skip
+    count, width = x.shape
+    split = x.dtype == torch.float32 and (not plan.tf32 or width == 1)  # In one column, every row has near copies.
+    table, length = (gammas, gammas.shape[0]) if isinstance(gammas, Buffer) else (None, 0)
     narrow, bfloat16 = width <= SWEEP[plan.hopper, split].depth, _launch.product_dtype(torch.bfloat16)
     columns = max(32, triton.next_power_of_2(width)) if narrow else _wide.PADDING
     padded, depth = round_up(max(count, 1), _wide.PADDING), round_up(width, columns)
@@ -169,14 +230,18 @@ def mmd(plan: Plan, x: Buffer, ids: Buffer, domains: int, gammas: tuple[float, .
     y, pulls = parts(padded, depth + columns, kept=True), plan.kept(spans * need_grad * padded, depth + columns)
     out = (None, None) if not need_grad else (pulls, None) if narrow else parts(side, side)
     stats = plan.kept(VALUES.value + side // tile.rows * ceil_div(side, span))
-    given = x, ids, plan.scratch(surveys * 8), plan.scratch(3, surveys), count, width, *x.strides, *ids.strides
-    copies = *z, *y, plan.scratch(3, padded), stats, padded, depth
+    found, facts = plan.scratch(4, surveys), plan.scratch(3, padded)
+    given = x, ids, mask, plan.scratch(surveys * 8), found, count, width, *x.strides, *ids.strides
+    copies = *z, *y, facts, stats, padded, depth
     close = 2e-6 if split else max(2e-6, 1.5e-8 * depth)  # Tensor cores truncate, which shows in one long sum.
-    plan.launch(survey_kernel, (surveys,), *given, domains, STRETCH, num_warps=8)
+    plan.launch(survey_kernel, (surveys,), *given, domains, table, length, unbiased, STRETCH, num_warps=8)
     plan.launch(centre_kernel, (padded // 8,), *given, surveys, *copies, columns)
+    if relative:
+        plan.launch(relative_kernel, (1,), found, surveys, facts, stats, padded)
+    switches = length, unbiased, narrow
     for part in _wide.blocks(range(padded), padded, side, True):
         grid, place = (part.height // tile.rows * ceil_div(part.length, span),), (*part[:3], span, side)
-        plan.launch(pairs_kernel, grid, *copies, plan.loss, gammas, close, *out, *place, narrow, **tile.options())
+        plan.launch(pairs_kernel, grid, *copies, plan.loss, gammas, close, *out, *place, *switches, **tile.options())
         if out[0] is not None and not narrow:
             _wide.multiply(plan, part, out[0], out[1], *y, pulls)
     if need_grad:
@@ -186,5 +251,9 @@ def mmd(plan: Plan, x: Buffer, ids: Buffer, domains: int, gammas: tuple[float, .
 
 def examples(hopper: bool) -> Iterator[Example]:
     ids = shaped(4096, dtype=torch.int64)
+    plain = ids, None, 4, (0.1,) * 7, False, False, True
     for x in [shaped(4096, width, dtype=dtype) for width in (128, 512) for dtype in (torch.bfloat16, torch.float32)]:
-        yield example(_launch.title_of("mmd", x), mmd, x, ids, 4, (0.1,) * 7, True, tf32=x.dtype == torch.float32)
+        yield example(_launch.title_of("mmd", x), mmd, x, *plain, tf32=x.dtype == torch.float32)
+    options = ids, shaped(4096, dtype=torch.bool), 4, shaped(5), True, True, True
+    for x in shaped(4096, 1), shaped(4096, 512, dtype=torch.bfloat16):
+        yield example(_launch.title_of("mmd", x, "every option"), mmd, x, *options)

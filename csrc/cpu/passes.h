@@ -34,9 +34,11 @@ struct InfoNCEArgs {
 struct MMDArgs {
   Rows x;
   const int64_t* ids;
+  const bool* mask;  // [x.count], or null.
   int64_t domains;
   const float* gammas;  // Ascending.
   int gamma_count;
+  bool relative, unbiased;
   float* loss;
   float* grad;  // [x.count, x.width], or null.
   int threads;

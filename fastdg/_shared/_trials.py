@@ -121,14 +121,18 @@ def _inputs(kind: Kind, device: torch.device) -> Iterator[Arguments]:
 def _switched(arguments: Arguments, switches: tuple[str, ...], device: torch.device) -> Arguments:
     features: Tensor = arguments["features"]
     options: dict[str, Arguments] = {
-        "mask": {"mask": arguments.pop("mask", None)},
+        "mask": {"mask": arguments.pop("mask", torch.arange(len(features), device=device) % 5 > 0)},
         "domains": {"domains": torch.arange(len(features), device=device) % 3},
+        "relative": {"relative": True},
+        "unbiased": {"unbiased": True},
         "extreme tau": {"tau": 0.01},
         "learnt tau": {"tau": torch.full((), 0.07, dtype=torch.float32, device=device)},
     } | {metric: {"metric": metric} for metric in METRICS}
     for switch in switches:
         if switch.endswith(" gammas"):
             arguments |= {"gammas": [2 / (1 + k) for k in range(int(switch.split()[0]))]}
+        elif switch == "gammas in a tensor":
+            arguments |= {"gammas": torch.tensor(arguments["gammas"], dtype=torch.float32, device=device)}
         else:
             arguments |= options[switch]
     return arguments

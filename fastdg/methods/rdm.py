@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastdg import setting
+from fastdg import mmd, setting
 from fastdg.methods.parts import members_of
 from fastdg.methods.warming import AfterWarmUp
 from fastdg.models import Outputs
@@ -25,12 +25,15 @@ class RDM(AfterWarmUp, flag="rdm"):
         losses = batch.joined(batch.sample_losses(outputs.logits))
         members = members_of(batch, losses)
         worst = members[(members * losses).sum(1).argmax(0, keepdim=True)][0]
-        # Which domain is worst is known only on the device, so the two sides are weights, and `mmd` cannot serve.
-        everyone, squares = torch.full_like(worst, 1 / len(worst)), (losses[:, None] - losses).square()
-        kernel = torch.stack([(-gamma * squares).exp() for gamma in GAMMAS]).sum(0)
-        discrepancy = ((worst - everyone)[:, None] * kernel * (worst - everyone)).sum()
+        everyone = torch.full_like(worst, 1 / len(worst))
+        # Which domain is worst is known only on the device, so its side has every loss, and a mask.
+        sides, mask = torch.arange(2, device=losses.device), torch.stack([worst, everyone]) > 0
+        discrepancy = mmd(losses[:, None].expand(2, -1, 1), sides, gammas=GAMMAS, mask=mask, num_domains=2)
         spread = _variance(losses, worst) + _variance(losses, everyone)
         return terms | {"discrepancy": self.penalty * discrepancy, "variance": self.variance * spread}
+
+    def ops(self) -> tuple[str, ...]:
+        return ("mmd",)
 
 
 def _variance(values: Tensor, weights: Tensor) -> Tensor:

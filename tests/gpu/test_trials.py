@@ -151,6 +151,11 @@ def test_calls_that_take_other_kernels_have_trials_of_their_own(trials, monkeypa
         ("infonce", lambda ids: {"domains": ids % 2, "tau": 0.005}, {"domains", "extreme tau"}),
         ("supcon", lambda ids: {"tau": torch.full((), 0.1, device=CARD)}, {"learnt tau"}),
         ("mmd", lambda ids: {"gammas": [0.1, 1.0]}, {"2 gammas"}),
+        (
+            "mmd",
+            lambda ids: {"gammas": torch.ones(2, device=CARD), "relative": True, "unbiased": True, "mask": ids > 0},
+            {"2 gammas", "gammas in a tensor", "relative", "unbiased", "mask"},
+        ),
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from helpers import assert_like_reference, assert_near, need, randint, randn
@@ -34,8 +36,92 @@ def test_any_batch(backend, device):
     run()
 
 
+def with_holes(x, seed=0):
+    """`x` with NaN in a third of its entries, the first among them, and the mask of the others."""
+    mask = randint(3, x.shape[:-1].numel(), seed=seed + 1) > 0
+    mask[:1] = False
+    mask = mask.view(x.shape[:-1])
+    return x.masked_fill(~mask[..., None], torch.nan), mask
+
+
+@each_backend
+def test_any_options(backend, device):
+    shapes = st.sampled_from([(), (1,), (3,), (2, 2)])
+
+    @settings(max_examples=8 if backend == "triton" else 60)
+    @given(st.integers(0, 25), shapes, st.sampled_from([1, 7, 130]), st.integers(0, 99), *[st.booleans()] * 4)
+    def run(n, views, d, seed, relative, unbiased, masked, in_tensor):
+        x, gammas = randn(n, *views, d, seed=seed) / d**0.5, [2.0, 0.25]
+        x, mask = with_holes(x, seed) if masked else (x, None)
+        options = {"gammas": torch.tensor(gammas) if in_tensor else gammas, "relative": relative, "unbiased": unbiased}
+        check(backend, device, x, randint(4, n, seed=seed), mask=mask, **options)
+
+    run()
+
+
+@each_backend
+@each_width
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_option_at_once(backend, device, d, dtype):
+    domains, gammas = randint(3, 45), torch.tensor([4.0, 0.0, 1.0, 0.0, 0.25])[::2]
+    x, mask = with_holes((randn(45, 3, d) * (1 + domains[:, None, None]) + 20).to(dtype))
+    options = {"gammas": gammas, "relative": True, "unbiased": True, "mask": mask.T.contiguous().T}
+    _, grad = check(backend, device, x, domains, widen=1 if dtype == torch.float32 else 50, **options)
+    assert not grad.cpu()[~mask].any()
+
+
+@each_backend
+def test_by_hand(backend, device):
+    """The mean squared distance is 1 / 2. Each domain has both points, so the unbiased estimate is negative."""
+    x, domains = torch.tensor([[0.0], [1.0], [0.0], [1.0]]), torch.tensor([0, 0, 1, 1])
+    value, _ = check(backend, device, x, domains, gammas=[1.0], relative=True, unbiased=True)
+    assert value.item() == pytest.approx(math.exp(-2) - 1, rel=1e-5)
+
+
+@each_backend
+@pytest.mark.parametrize("scale", [1e-12, 1e12])
+def test_relative_ignores_the_scale(backend, device, scale):
+    x, domains = randn(20, 9), randint(3, 20)
+    value, _ = check(backend, device, x * scale, domains, relative=True, floors=(0, 0))
+    assert_near(value, reference.mmd(x.double(), domains, relative=True), 1e-4)
+
+
+@each_backend
+@pytest.mark.parametrize("unbiased", [False, True])
+def test_relative_on_equal_rows(backend, device, unbiased):
+    value, grad = check(backend, device, randn(1, 9).repeat(23, 1), randint(3, 23), relative=True, unbiased=unbiased)
+    assert abs(value) < 1e-6 and not grad.any()
+
+
+@each_backend
+def test_unbiased_leaves_out_a_domain_of_one(backend, device):
+    x, domains = randn(9, 4), torch.tensor([0, 1, 1, 1, 1, 2, 2, 2, 2])
+    value, grad = check(backend, device, x, domains, unbiased=True)
+    assert_near(value, reference.mmd(x[1:].double(), domains[1:], unbiased=True), 1e-4)
+    assert not grad[0].any()
+
+
+@each_backend
+def test_all_masked(backend, device):
+    x, mask = torch.full((5, 2, 4), torch.nan), torch.zeros(5, 2, dtype=torch.bool)
+    value, grad = check(backend, device, x, randint(2, 5), mask=mask, relative=True)
+    assert value == 0 and not grad.any()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.cannot_pretend("torch.compile")
+def test_options_compile_whole(device):
+    compiled = torch.compile(mmd, fullgraph=True, dynamic=True, backend="aot_eager")
+    for n in (12, 17):
+        x, mask = with_holes(randn(n, 2, 5))
+        options = {"gammas": torch.tensor([n / 9, 0.5]), "relative": True, "unbiased": True, "mask": mask}
+        assert_like_reference(compiled, reference.mmd, x.to(device), randint(3, n), num_domains=3, **options)
+
+
 def test_native_on_every_vector_width(vector_width, threads, device):
     check("native", device, randn(431, 37) / 6, randint(3, 431))
+    x, mask = with_holes(randn(431, 37))
+    check("native", device, x, randint(3, 431), mask=mask, relative=True, unbiased=True)
 
 
 @pytest.fixture
@@ -57,6 +143,12 @@ def short_loops(monkeypatch, device):
 def test_triton_in_several_spans_and_blocks(short_loops, device, d):
     x, domains = (randn(260, 2 * d) / d**0.5)[:, ::2], (randint(4, 520) ** 2).to(device)[::2]  # of 10, 6 are absent
     check("triton", device, x, domains, num_domains=10)
+
+
+def test_triton_with_options_in_several_blocks(short_loops, device):
+    x, mask = with_holes(randn(300, 130))
+    mask[:140] = False
+    check("triton", device, x, randint(3, 300), gammas=[2.0], mask=mask, relative=True, unbiased=True)
 
 
 @each_backend
@@ -126,10 +218,28 @@ def test_nan_reaches_the_loss(backend, device):
     assert mmd(x, randint(2, 9).to(x.device), backend=backend).isnan()
 
 
-@pytest.mark.parametrize("gammas", [[], [0], [1, float("inf")], 2.0])
+@pytest.mark.parametrize(
+    "gammas",
+    [
+        [],
+        [0],
+        [1, float("inf")],
+        2.0,
+        *map(torch.tensor, ([], 2.0, [1.0, -1.0], [math.nan])),
+        torch.ones(2).requires_grad_(),
+    ],
+)
 def test_bad_gammas_are_named(gammas):
     with pytest.raises(ValueError, match="gammas"):
         mmd(randn(4, 3), randint(2, 4), gammas=gammas)
+
+
+def test_module_with_options():
+    (x, mask), domains = with_holes(randn(9, 2, 4)), randint(2, 9)
+    options = {"gammas": torch.tensor([0.3]), "relative": True, "unbiased": True}
+    module = MMDLoss(**options).double()
+    assert module.gammas.dtype == torch.float64
+    assert_near(module(x, domains, mask), reference.mmd(x.double(), domains, mask=mask, **options), 1e-5)
 
 
 def test_module():

@@ -47,6 +47,9 @@ def loss_case(name, rows, width, cut, backend, group, folder, sized=False):
         "infonce, learnt tau": lambda: fastdg.infonce(y[:, 0], labels, tau=0.1 + layer.weight[0, 0].abs(), **options),
         "supcon": lambda: fastdg.supcon(y[:, 0], labels, tau=0.1 + layer.weight[0, 0].abs(), **options),
         "mmd": lambda: fastdg.mmd(y[:, 0], domains, **options),
+        "mmd, every option": lambda: fastdg.mmd(
+            y, domains, gammas=torch.tensor([0.5, 2.0]), relative=True, unbiased=True, mask=mask, **options
+        ),
         "coral": lambda: fastdg.coral(y[:, 0], domains, convention="domainbed", **options),
         "match_distance": lambda: fastdg.match_distance(y, mask=mask, **options),
         "irm_penalty": lambda: fastdg.irm_penalty(y[:, 0], labels, domains, **options),
@@ -122,6 +125,9 @@ def one_kernel_failed_case(name, rows, width, group, folder):
 if "triton" in usable("coral"):
     for op, shape in ("coral", (41, 4)), ("match_infonce", (21, 7)), ("infonce", (21, 7)):
         CASES[f"{op}-one kernel failed"] = partial(one_kernel_failed_case, op, *shape)
+for backend in usable("mmd"):
+    CASES[f"mmd, every option-{backend}"] = partial(loss_case, "mmd, every option", 21, 7, 8, backend)
+CASES["mmd, every option-sized"] = partial(loss_case, "mmd, every option", 21, 7, 0, None, sized=True)
 for backend in usable("infonce"):
     CASES[f"learnt tau-{backend}"] = partial(loss_case, "infonce, learnt tau", 21, 7, 8, backend)
 for op in ("match_infonce", "infonce", "supcon", "mmd", "coral", "match_distance", "irm_penalty", "vrex_penalty"):
