@@ -43,8 +43,10 @@ class MatchInfoNCELoss(_Contrastive):
 class InfoNCELoss(_Contrastive):
     """`infonce` with its options fixed."""
 
-    def forward(self, features: Tensor, labels: Tensor, domains: Tensor | None = None) -> Tensor:
-        return infonce.infonce(features, labels, domains=domains, **self._options())
+    def forward(
+        self, features: Tensor, labels: Tensor, domains: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        return infonce.infonce(features, labels, domains=domains, mask=mask, **self._options())
 
 
 class SupConLoss(_Contrastive):
@@ -60,32 +62,48 @@ class SupConLoss(_Contrastive):
     ) -> None:
         super().__init__(tau, reduction=reduction, group=group, backend=backend)
 
-    def forward(self, features: Tensor, labels: Tensor) -> Tensor:
-        return supcon.supcon(features, labels, **self._options())
+    def forward(self, features: Tensor, labels: Tensor, mask: Tensor | None = None) -> Tensor:
+        return supcon.supcon(features, labels, mask=mask, **self._options())
 
 
 class MMDLoss(nn.Module):
-    """`mmd` with its options fixed."""
+    """`mmd` with its options fixed. A tensor of `gammas` is a buffer, and moves with the module."""
+
+    relative = unbiased = False  # for a module that was pickled without them
 
     def __init__(
         self,
-        gammas: Sequence[float] | None = None,
+        gammas: Sequence[float] | Tensor | None = None,
         *,
+        relative: bool = False,
+        unbiased: bool = False,
         num_domains: int | None = None,
         group: "_ranks.Group | None" = None,
         backend: str = "auto",
     ) -> None:
         super().__init__()
-        self.gammas = mmd.check_options(gammas, num_domains, backend)
+        checked = mmd.check_options(gammas, num_domains, backend)
+        if isinstance(checked, Tensor):
+            self.register_buffer("gammas", checked)
+        self.gammas, self.relative, self.unbiased = checked, relative, unbiased
         self.num_domains, self.group, self.backend = num_domains, group, backend
 
-    def forward(self, features: Tensor, domains: Tensor) -> Tensor:
+    def forward(self, features: Tensor, domains: Tensor, mask: Tensor | None = None) -> Tensor:
         return mmd.mmd(
-            features, domains, gammas=self.gammas, num_domains=self.num_domains, group=self.group, backend=self.backend
+            features,
+            domains,
+            gammas=self.gammas,
+            relative=self.relative,
+            unbiased=self.unbiased,
+            mask=mask,
+            num_domains=self.num_domains,
+            group=self.group,
+            backend=self.backend,
         )
 
     def extra_repr(self) -> str:
-        return f"gammas={self.gammas}, num_domains={self.num_domains}, backend={self.backend!r}"
+        kernel = f"gammas={self.gammas}, relative={self.relative}, unbiased={self.unbiased}"
+        return f"{kernel}, num_domains={self.num_domains}, backend={self.backend!r}"
 
 
 class CORALLoss(nn.Module):
@@ -103,9 +121,9 @@ class CORALLoss(nn.Module):
         coral.check_options(num_domains, convention, backend)
         self.num_domains, self.convention, self.group, self.backend = num_domains, convention, group, backend
 
-    def forward(self, features: Tensor, domains: Tensor) -> Tensor:
+    def forward(self, features: Tensor, domains: Tensor, mask: Tensor | None = None) -> Tensor:
         return coral.coral(
-            features, domains, num_domains=self.num_domains, convention=self.convention, group=self.group,
+            features, domains, mask=mask, num_domains=self.num_domains, convention=self.convention, group=self.group,
             backend=self.backend,
         )  # fmt: skip
 

@@ -29,6 +29,13 @@ def _unit(x: Tensor) -> Tensor:
     return torch.where(norm == 0, 0, x / torch.where(norm == 0, 1, norm))
 
 
+def _entries(features: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The unmasked vectors of `features` `[N, ..., D]`, and each one's place in N."""
+    if mask is None:
+        mask = features.new_ones(features.shape[:-1], dtype=torch.bool)
+    return features[mask], mask.nonzero()[:, 0]
+
+
 def _infonce(x: Tensor, labels: Tensor, positive: Tensor, tau: float | Tensor, reduction: str) -> Tensor:
     z = _unit(x)
     s = z @ z.T / tau
@@ -45,10 +52,8 @@ def match_infonce(
     features: Tensor, labels: Tensor, *, tau: float | Tensor = 0.05, mask: Tensor | None = None, reduction: str = "mean"
 ) -> Tensor:
     """InfoNCE whose positives are the entries of one row of `features` `[B, K, D]`."""
-    if mask is None:
-        mask = features.new_ones(features.shape[:2], dtype=torch.bool)
-    row = mask.nonzero()[:, 0]
-    return _infonce(features[mask], labels[row], row[:, None] == row, tau, reduction)
+    x, row = _entries(features, mask)
+    return _infonce(x, labels[row], row[:, None] == row, tau, reduction)
 
 
 def infonce(
@@ -57,17 +62,23 @@ def infonce(
     *,
     domains: Tensor | None = None,
     tau: float | Tensor = 0.05,
+    mask: Tensor | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """InfoNCE whose positives are the rows of `features` `[N, D]` with one label, and different `domains` if given."""
-    positive = labels[:, None] == labels
+    """InfoNCE whose positives are the entries with one label, and different `domains` if given."""
+    x, row = _entries(features, mask)
+    positive = labels[row, None] == labels[row]
     if domains is not None:
-        positive &= domains[:, None] != domains
-    return _infonce(features, labels, positive, tau, reduction)
+        positive &= domains[row, None] != domains[row]
+    return _infonce(x, labels[row], positive, tau, reduction)
 
 
-def supcon(features: Tensor, labels: Tensor, *, tau: float | Tensor = 0.1, reduction: str = "mean") -> Tensor:
+def supcon(
+    features: Tensor, labels: Tensor, *, tau: float | Tensor = 0.1, mask: Tensor | None = None, reduction: str = "mean"
+) -> Tensor:
     """Each anchor's mean, over its positives, of their negative log share among all other samples."""
+    features, row = _entries(features, mask)
+    labels = labels[row]
     z, others = _unit(features), ~torch.eye(len(features), dtype=torch.bool, device=features.device)
     positive = (labels[:, None] == labels) & others
     anchors = positive.any(1)
@@ -87,8 +98,8 @@ def mmd(
     num_domains: int | None = None,
 ) -> Tensor:
     """The mean, over pairs of domains, of the squared maximum mean discrepancy under a sum of Gaussians."""
-    mask = features.new_ones(features.shape[:-1], dtype=torch.bool) if mask is None else mask
-    features, domains = features[mask], domains[mask.nonzero()[:, 0]]
+    features, row = _entries(features, mask)
+    domains = domains[row]
     rates = [10.0**k for k in range(-3, 4)] if gammas is None else gammas
     spread = (features[:, None] - features).square().sum(2).mean().detach() if relative else 1.0
     scale = spread if spread > 0 else 1.0
@@ -105,8 +116,17 @@ def mmd(
     return sum(pairs, 0 * features.sum()) / max(len(pairs), 1)
 
 
-def coral(features: Tensor, domains: Tensor, *, num_domains: int | None = None, convention: str = "paper") -> Tensor:
+def coral(
+    features: Tensor,
+    domains: Tensor,
+    *,
+    mask: Tensor | None = None,
+    num_domains: int | None = None,
+    convention: str = "paper",
+) -> Tensor:
     """The mean, over pairs of domains with two samples or more, of the distance between their covariances."""
+    features, row = _entries(features, mask)
+    domains = domains[row]
     groups = [rows for domain in domains.unique() if len(rows := features[domains == domain]) >= 2]
     total = 0 * features.sum()
     for a, b in combinations(groups, 2):
@@ -115,16 +135,45 @@ def coral(features: Tensor, domains: Tensor, *, num_domains: int | None = None, 
     return total / max(len(groups) * (len(groups) - 1) // 2, 1)
 
 
-def irm_penalty(logits: Tensor, labels: Tensor, domains: Tensor, *, num_domains: int | None = None) -> Tensor:
-    """The mean over domains of the squared derivative of the cross-entropy in a scale on the logits, by autograd."""
-    total, names = 0 * logits.sum(), domains.unique()
-    for domain in names:
-        with torch.enable_grad():
-            scale = logits.new_ones((), requires_grad=True)
-            risk = F.cross_entropy(logits[domains == domain] * scale, labels[domains == domain].long())
-            (slope,) = torch.autograd.grad(risk, scale, create_graph=logits.requires_grad)
-        total = total + slope.square()
-    return total / max(len(names), 1)
+def _sample_losses(outputs: Tensor, labels: Tensor, scale: Tensor, objective: str) -> Tensor:
+    """Each sample's mean loss over its known labels, with its outputs times its `scale`."""
+    if objective == "classification":
+        return F.cross_entropy(outputs * scale[:, None], labels.long(), reduction="none")
+    if objective == "tokens":
+        known = labels != -100
+        logits = outputs[:, : labels.shape[1]].where(known[..., None], 0) * scale[:, None, None]
+        each = F.cross_entropy(logits.flatten(0, 1), labels.long().flatten(), reduction="none").view(labels.shape)
+        return each.sum(1) / known.sum(1).clamp(min=1)
+    z, y = [x[:, None] if x.dim() == 1 else x for x in (outputs, labels.to(outputs.dtype))]
+    if objective == "regression":
+        return (z * scale[:, None] - y).square().mean(1)
+    known = ~y.isnan()
+    each = F.binary_cross_entropy_with_logits(z.where(known, 0) * scale[:, None], y.nan_to_num(), reduction="none")
+    return (each * known).sum(1) / known.sum(1).clamp(min=1)
+
+
+def irm_penalty(
+    outputs: Tensor,
+    labels: Tensor,
+    domains: Tensor,
+    *,
+    unbiased: bool | str = False,
+    objective: str = "classification",
+    num_domains: int | None = None,
+) -> Tensor:
+    """The mean over domains of the squared derivative of the mean loss in a scale on the outputs, by autograd."""
+    with torch.enable_grad():
+        scale = outputs.new_ones(len(outputs), requires_grad=True)
+        risk = _sample_losses(outputs, labels, scale, objective).sum()
+        (slopes,) = torch.autograd.grad(risk, scale, create_graph=outputs.requires_grad)
+
+    def product(own: Tensor) -> Tensor:
+        if unbiased == "pairs":
+            return torch.outer(own, own)[~torch.eye(len(own), dtype=torch.bool, device=own.device)].mean()
+        return own[::2].mean() * own[1::2].mean() if unbiased else own.mean().square()
+
+    groups = [own for domain in domains.unique() if len(own := slopes[domains == domain]) >= (2 if unbiased else 1)]
+    return sum(map(product, groups), 0 * slopes.sum()) / max(len(groups), 1)
 
 
 def vrex_penalty(losses: Tensor, domains: Tensor, *, num_domains: int | None = None) -> Tensor:

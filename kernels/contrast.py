@@ -6,7 +6,8 @@ and tiles outside it need no mask. With other ranks, a copy of this rank's entri
     z, low   [padded, width]  float16 unit features times `root`, zeros where absent; their `remainder`, or None
     runs     [6, padded]      start and end of the entries of its label; of its positives; its place among the sorted,
                               or -1 if absent; its index in the input
-    stats    [3, padded]      lse (its denominator's log-sum-exp, base 2); slope (the loss's in that); slope / 2^lse
+    stats    [3, padded]      lse (its denominator's log-sum-exp, base 2); slope (the loss's in that); slope / 2^lse;
+                              and for SupCon with a mask a fourth row, its number of positives
     totals   [5]              the summed loss; pairs; the largest slope; the factor from `z . z` to exponents; 1 / tau
 """
 
@@ -92,7 +93,7 @@ def share(
 @planned
 def contrast(
     plan: Plan, features: Buffer, labels: Buffer, domains: Buffer | None, mask: Buffer | None, tau: float | Buffer,
-    supcon: bool, mean: bool, need_grad: bool, own: int, exchange: Buffer | None,
+    op: str, mean: bool, need_grad: bool, own: int, exchange: Buffer | None,
 ) -> None:  # fmt: skip
     count, *middle, d = features.shape
     per_row, learnt = math.prod(middle), isinstance(tau, Buffer)
@@ -104,7 +105,7 @@ def contrast(
         return
 
     bounded = isinstance(tau, float) and BOUNDED_TAUS[0] <= tau <= BOUNDED_TAUS[1]
-    kind = Kind(supcon, bool(middle), mask is not None, bounded)
+    kind = Kind(op == "supcon", op == "match_infonce", mask is not None, bounded)
     root = math.sqrt(1 / tau / math.log(2)) if bounded else 16.0  # type: ignore[operator]
     split = (features.dtype == torch.float32 or learnt) and not plan.tf32
     narrow = NARROW.get((plan.hopper, split, max(64, 1 << (d - 1).bit_length())))
@@ -124,15 +125,16 @@ def contrast(
     z = plan.kept(padded, width, dtype=torch.float16)
     low = plan.kept(padded, width, dtype=torch.float16) if split else None
     ids = plan.scratch(padded, dtype=torch.int64) if domains else None
-    runs, stats, inverse = plan.kept(6, padded, dtype=torch.int32), plan.scratch(3, padded), plan.kept(padded)
+    runs, inverse = plan.kept(6, padded, dtype=torch.int32), plan.kept(padded)
+    stats = plan.scratch(4 if kind.supcon and kind.masked else 3, padded)
     totals, counter = plan.kept(5, dtype=torch.float64), plan.kept(1, dtype=torch.int32)
     strips = {"ROWS": 2048 // width, "DEPTH": width} if narrow else {"ROWS": 4, "DEPTH": 512}
     plan.launch(
         prepare_kernel, (padded // strips["ROWS"],), features, ordered, order, places, domains, mask,
         tau if learnt else None, z, low, ids, runs, inverse, totals, counter, n, first, anchors.stop, per_row, padded,
         d, width, 1.0 if learnt else tau, root, features.strides[0], features.strides[1] if middle else 0,
-        features.strides[-1], *(mask.strides if mask else domains.strides * 2 if domains else (0, 0)), kind.matched,
-        **strips, debug=learnt, sanitize_overflow=False,
+        features.strides[-1], *(mask.strides if mask else (0, 0)), domains.strides[0] if domains else 0,
+        kind.matched, **strips, debug=learnt, sanitize_overflow=False,
     )  # fmt: skip
 
     def narrow_grid(tile: Tile) -> tuple[int, int]:
@@ -200,7 +202,7 @@ def example(op: str, shape: tuple[int, ...], dtype: torch.dtype, *options: str) 
     return _plan.example(
         _launch.title_of(op, features, *options), contrast, features, ids, ids if "domains" in options else None,
         shaped(*shape[:2], dtype=torch.bool) if "mask" in options else None, shaped() if "learnt" in options else 0.05,
-        op == "supcon", True, True, shape[0] // (1 + ranks), (lambda stats, totals: None) if ranks else None,
+        op, True, True, shape[0] // (1 + ranks), (lambda stats, totals: None) if ranks else None,
     )  # fmt: skip
 
 
@@ -212,5 +214,8 @@ def examples(hopper: bool) -> Iterator[Example]:
     yield example("match_infonce", (64, 5, 2048), torch.float32, "mask")
     yield example("match_infonce", (8192, 4, 512), torch.bfloat16, "mask")
     yield example("supcon", (8192, 1024), torch.float32)
+    yield example("supcon", (8192, 2, 128), torch.bfloat16, "mask")
+    yield example("supcon", (4096, 2, 1024), torch.float32, "mask")
+    yield example("infonce", (8192, 2, 128), torch.bfloat16, "mask", "domains", "two ranks")
     yield example("infonce", (8192, 64), torch.float16, "domains", "learnt", "two ranks")
     yield example("infonce", (8192, 507), torch.float32, "domains", "learnt", "two ranks")

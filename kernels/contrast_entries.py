@@ -37,28 +37,28 @@ def run_of(labels, row, count):
     return start, end + 1
 
 
-@triton.jit(do_not_specialize=["n", "stop", "per_row", "side_stride", "side_step"])
+@triton.jit(do_not_specialize=["n", "stop", "per_row", "mask_stride", "mask_step", "domain_stride"])
 def prepare_kernel(
     x, labels, order, places, domains, mask, learnt, z, low, ids, runs, inverse, totals, counter, n, first, stop,
-    per_row, padded, d, width, tau, root, row_stride, entry_stride, column_stride, side_stride, side_step,
-    MATCHED: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    per_row, padded, d, width, tau, root, row_stride, entry_stride, column_stride, mask_stride, mask_step,
+    domain_stride, MATCHED: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """A program owns ROWS slots, and writes their `z`, `runs` and 1 / norm. Padding takes the last entry's runs. The
-    side strides are those of `mask` or `domains`. Memory-bound.
+    """A program owns ROWS slots, and writes their `z`, `runs` and 1 / norm. Padding takes the last entry's runs.
+    Memory-bound.
     """
     slot = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     place = tl.minimum(slot, n - 1) if places is None else tl.load(places + slot).to(tl.int32)
     present, row, entry = (slot < n) | ((slot >= first) & (slot < stop)), place // per_row, place % per_row
     source = tl.load(order + row)
     if mask is not None:
-        present &= tl.load(mask + source * side_stride + entry.to(tl.int64) * side_step) != 0
+        present &= tl.load(mask + source * mask_stride + entry.to(tl.int64) * mask_step) != 0
     if domains is not None:
-        tl.store(ids + slot, tl.load(domains + source * side_stride))
+        tl.store(ids + slot, tl.load(domains + source * domain_stride))
     start, end = run_of(labels, row, n // per_row)
     tl.store(runs + slot, start * per_row)
     tl.store(runs + padded + slot, end * per_row)
-    tl.store(runs + 2 * padded + slot, row * per_row if MATCHED else start)
-    tl.store(runs + 3 * padded + slot, (row + 1) * per_row if MATCHED else end)
+    tl.store(runs + 2 * padded + slot, (row if MATCHED else start) * per_row)
+    tl.store(runs + 3 * padded + slot, (row + 1 if MATCHED else end) * per_row)
     tl.store(runs + 4 * padded + slot, tl.where(present, place, -1))
     tl.store(runs + 5 * padded + slot, source * per_row + entry)
     if tl.program_id(0) == 0:

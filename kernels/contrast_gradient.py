@@ -52,7 +52,9 @@ def band_weights(
 ):
     own, other = stats_of(stats, padded, i, boost, ROWS), stats_of(stats, padded, j, boost, COLUMNS)
     pushed, pulled = pair_masks(runs, ids, padded, i, j, KIND, ROWS, COLUMNS)
-    if KIND.supcon:
+    if KIND.supcon and KIND.masked:
+        pulls = (2 / tl.maximum(tl.load(stats + 3 * padded + i + tl.arange(0, ROWS)), 1))[:, None]
+    elif KIND.supcon:
         runs += i + tl.arange(0, ROWS)
         pulls = (2 / tl.maximum(tl.load(runs + padded) - tl.load(runs) - 1, 1))[:, None]
     elif KIND.bounded:

@@ -210,6 +210,8 @@ def positives_kernel(
             sigmoid, softplus = sigmoid_and_softplus(tl.where(positive, lse[:, None] - s, NEVER))
             slope, cost = slope + tl.sum(sigmoid, 1), cost + tl.sum(softplus, 1)
     if KIND.supcon:
+        if KIND.masked:
+            tl.store(stats + 3 * padded + rows, pairs)
         slope, cost, pairs = tl.minimum(pairs, 1), cost * LN2 / tl.maximum(pairs, 1), tl.minimum(pairs, 1)
     tl.store(stats + rows, lse)
     tl.store(stats + padded + rows, slope)

@@ -9,6 +9,7 @@
                                      their mean
     scales, pulls  [domains], [domains, width]   a row's gradient is its product with `w`, times the one, plus the other
 
+If `masked`, the last domain holds the rows that take no part. Its count is 0, and its features are never read.
 Every output has one writer, and the host never learns the domains' sizes.
 """
 
@@ -16,6 +17,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from . import _launch, _plan
@@ -43,8 +45,10 @@ GRADIENT = {
 }
 
 
-def group_by_domain(plan: Plan, ids: Buffer, domains: int, counter: Buffer) -> list[Buffer]:
-    """`order`, `owner`, `starts` and `sizes`."""
+def group_by_domain(
+    plan: Plan, ids: Buffer, domains: int, counter: Buffer, counts: Buffer | None = None
+) -> list[Buffer]:
+    """`order`, `owner`, `starts` and `sizes`. `counts` gets the sizes too, but 0 for the last domain."""
     (n,), (stride,) = ids.shape, ids.strides or (1,)
     groups = [plan.kept(length, dtype=torch.int32) for length in (n, n, domains, domains)]
     span = round_up(ceil_div(max(n, 1), splits_to_fill(domains, n, BLOCK)), BLOCK)
@@ -52,14 +56,16 @@ def group_by_domain(plan: Plan, ids: Buffer, domains: int, counter: Buffer) -> l
     if grid[1] > 1:
         tallies = plan.scratch(*grid, dtype=torch.int32)
         plan.launch(tally_kernel, grid, ids, tallies, stride, n, span, BLOCK)
-    plan.launch(group_kernel, grid, ids, tallies, *groups, counter, stride, n, span, BLOCK, debug=True, **UNSPILLED)
+    plan.launch(
+        group_kernel, grid, ids, tallies, *groups, counts, counter, stride, n, span, BLOCK, debug=True, **UNSPILLED
+    )
     return groups
 
 
 @planned
 def launcher(
     plan: Plan, features: Buffer, ids: Buffer, domains: int, gram: bool, weight: float, mean_weight: float,
-    *pool: Buffer,
+    masked: bool, *pool: Buffer,
 ) -> None:  # fmt: skip
     n, d = features.shape
     width = round_up(d, PADDING)
@@ -72,14 +78,15 @@ def launcher(
     def pieces(programs_each: int) -> int:
         return max(1, min(PROGRAMS // (domains * programs_each), n // (domains * PIECE_ROWS)))
 
-    if domains > n and not pool:
+    if domains > n and not (pool or masked):
         names = plan.scratch(n, dtype=torch.int64)
         plan.launch(rename_kernel, (n,), ids, names, *ids.strides, n, domains, BLOCK, debug=True, **UNSPILLED)
         ids, domains = names, max(n, 1)
     counter = plan.scratch(dtype=torch.int32)
-    order, owner, starts, sizes = group_by_domain(plan, ids, domains, counter)
+    unmasked = plan.scratch(domains, dtype=torch.int32) if masked and not pool else None
+    order, owner, starts, sizes = group_by_domain(plan, ids, domains, counter, unmasked)
 
-    counts, means = pool[:2] or (sizes, plan.scratch(domains, d, dtype=torch.float64))
+    counts, means = pool[:2] or (unmasked or sizes, plan.scratch(domains, d, dtype=torch.float64))
     # Unaligned rows take an address for each element, and Hopper's tiles leave no registers for those.
     last = GRAM_GRADIENT if gram else GRADIENT[plan.hopper and d % 16 == 0][dtype.itemsize]
     y, splits = plan.kept(n + last.rows, width, dtype=dtype), pieces(strips)  # The gradient's tiles read past row n.
@@ -87,7 +94,7 @@ def launcher(
     for out in (None, y) if sums else (y,):
         plan.launch(
             centre_kernel, (domains * splits, strips), features, order, starts, sizes, counts, sums, means, out, splits,
-            *features.strides, d, *shared, bool(pool), **STRIPS, **UNSPILLED,
+            *features.strides, d, *shared, bool(pool), masked, **STRIPS, **UNSPILLED,
         )  # fmt: skip
 
     if gram:
@@ -123,15 +130,20 @@ def launcher(
 
 def coral(
     features: Tensor, ids: Tensor, domains: int, gram: bool, weight: float, mean_weight: float, need_grad: bool,
-    pool: tuple[Any, ...] | None,
+    pool: tuple[Any, ...] | None, mask: Tensor | None,
 ) -> tuple[Tensor, Deferred]:  # fmt: skip
-    return launcher(features, ids, domains, gram, weight, mean_weight, *pool or ())
+    if mask is None:
+        return launcher(features, ids, domains, gram, weight, mean_weight, False, *pool or ())
+    if pool:
+        counts, means, add_up = pool
+        pool = F.pad(counts, (0, 1)), F.pad(means, (0, 0, 0, 1)), lambda covariances: add_up(covariances[:-1])
+    return launcher(features, ids.where(mask, domains), domains + 1, gram, weight, mean_weight, True, *pool or ())
 
 
 def example(shape: tuple[int, int], dtype: torch.dtype, *options: str, domains: int = 3, tf32: bool = False) -> Example:
     x, ids = shaped(*shape, dtype=dtype), shaped(shape[0], dtype=torch.int64)
     pool = shaped(domains, dtype=torch.int32), shaped(domains, shape[1], dtype=torch.float64), id
-    arguments = x, ids, domains, "gram" in options, 1.0, 1.0, *(pool if "pooled" in options else ())
+    arguments = x, ids, domains, "gram" in options, 1.0, 1.0, "mask" in options, *(pool if "pooled" in options else ())
     return _plan.example(_launch.title_of("coral", x, *options), launcher, *arguments, tf32=tf32)
 
 
@@ -140,4 +152,5 @@ def examples(hopper: bool) -> Iterator[Example]:
     yield example((96, 256), torch.bfloat16, "gram", domains=345)
     yield example((65536, 512), torch.bfloat16)
     yield example((65536, 512), torch.float32, "pooled")
+    yield example((65536, 512), torch.bfloat16, "mask")
     yield example((1000, 123), torch.float16)

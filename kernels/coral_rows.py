@@ -47,7 +47,7 @@ def tally_kernel(ids, tallies, stride, n, span, BLOCK: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["n"])
-def group_kernel(ids, tallies, order, owner, starts, sizes, counter, stride, n, span, BLOCK: tl.constexpr):
+def group_kernel(ids, tallies, order, owner, starts, sizes, counts, counter, stride, n, span, BLOCK: tl.constexpr):
     """A program owns one domain within `span` ids, and writes its share of a stable sort. It finds where that starts
     from `tallies` or, if it has all the ids, by reading them twice. One clears `counter`. Bound by latency.
     """
@@ -73,6 +73,8 @@ def group_kernel(ids, tallies, order, owner, starts, sizes, counter, stride, n, 
     if split == splits - 1:
         tl.store(starts + k, start)
         tl.store(sizes + k, end - start)
+        if counts is not None:
+            tl.store(counts + k, tl.where(k < tl.num_programs(0) - 1, end - start, 0))
         tl.store(counter, 0, k == 0)
 
 
@@ -88,7 +90,7 @@ def from_pivot(columns, inside, pivot, order, first, end, row_stride, ROWS: tl.c
 @triton.jit(do_not_specialize=["splits"])
 def centre_kernel(
     x, order, starts, sizes, counts, sums, means, y, splits, row_stride, column_stride, d, width,
-    PRECISION: tl.constexpr, POOLED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    PRECISION: tl.constexpr, POOLED: tl.constexpr, MASKED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """A program owns COLUMNS columns of one piece of a domain, and writes them to `y`. Memory-bound.
 
@@ -99,6 +101,8 @@ def centre_kernel(
     k, columns, inside = piece // splits, x + j.to(tl.int64) * column_stride, j < d
     start, end = slice_of(starts, sizes, tl.program_id(0), splits)
     count, filled = tl.load(counts + k), tl.load(sizes + k) > 0
+    if MASKED:
+        inside &= count > 0
     # Sums are taken from the domain's first row, so that a large offset costs them no precision.
     pivot_row = tl.load(order + tl.load(starts + k), filled, 0).to(tl.int64)
     pivot = tl.load(columns + pivot_row * row_stride, inside & filled, 0).to(tl.float32)

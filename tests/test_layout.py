@@ -101,7 +101,7 @@ def test_the_objective_is_asked_and_its_name_is_not_compared():
     named = re.compile(rf"'({names})'|({names.upper()})(\.name)?")
     found = [
         (place, sides)
-        for place, sides in comparisons_outside("objectives")
+        for place, sides in comparisons_outside("objectives", "reference")  # It is an oracle, and asks nothing.
         # Tokens are also what a tokeniser gives.
         if {*filter(named.fullmatch, sides)} - {"TOKENS"}
     ]

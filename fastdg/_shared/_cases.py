@@ -160,7 +160,7 @@ def _photographs(draw: RandomInputs, width: int) -> Arguments:
 
 
 def _logits(draw: RandomInputs, width: int) -> Arguments:
-    return {"logits": draw.normal(101, width), "labels": draw.below(width, 101)} | _three_domains(draw, 101)
+    return {"outputs": draw.normal(101, width), "labels": draw.below(width, 101)} | _three_domains(draw, 101)
 
 
 def _losses(draw: RandomInputs, width: int) -> Arguments:

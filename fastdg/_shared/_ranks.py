@@ -94,6 +94,10 @@ class Shares:
         padded[: len(share)] = share
         return [part[:size] for part, size in zip(self._gather(padded), self.sizes, strict=True)]
 
+    def in_order(self, share: Tensor) -> Tensor:
+        """The shares joined, in rank order."""
+        return torch.cat(self.parts(share))
+
     def own_first(self, share: Tensor) -> Tensor:
         """The shares joined, starting with this rank's."""
         parts = self.parts(share)

@@ -108,7 +108,7 @@ def _inputs(kind: Kind, device: torch.device) -> Iterator[Arguments]:
                 yield with_dtype(arguments, some)
     elif kind.op == "coral":  # The covariance form, and the Gram form that fewer rows than columns take.
         for rows in (kind.entries, min(kind.entries, kind.width) - 16):
-            yield with_dtype(make(kind.width, rows=rows), dtype)
+            yield with_dtype(_switched(make(kind.width, rows=rows), kind.switches, device), dtype)
     elif kind.op in LOSSES:
         yield with_dtype(_switched(make(kind.width, rows=kind.entries), kind.switches, device), dtype)
     else:
@@ -123,6 +123,7 @@ def _switched(arguments: Arguments, switches: tuple[str, ...], device: torch.dev
     options: dict[str, Arguments] = {
         "mask": {"mask": arguments.pop("mask", torch.arange(len(features), device=device) % 5 > 0)},
         "domains": {"domains": torch.arange(len(features), device=device) % 3},
+        "one column": {"features": features[..., :1]},
         "relative": {"relative": True},
         "unbiased": {"unbiased": True},
         "extreme tau": {"tau": 0.01},

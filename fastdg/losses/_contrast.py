@@ -1,8 +1,9 @@
 """What the contrastive losses share: the choice of back end, a temperature's gradient, and the exchange between ranks.
 
-A back end is `f(features, labels, domains, mask, tau, supcon, mean, need_grad, own, exchange) -> (loss, gradients)`.
-With `features` `[B, K, D]` the positives are the entries of one row; with `[N, D]`, the rows of one label (and, with
-`domains`, of different domains). It computes the first `own` rows against all. With other ranks it then calls
+A back end is `f(features, labels, domains, mask, tau, op, mean, need_grad, own, exchange) -> (loss, gradients)`.
+`features` is `[N, D]`, or `[N, E, D]` with perhaps a `mask` `[N, E]`. In "match_infonce" the positives are the entries
+of one row, and in the other ops those of one label (and, with `domains`, of different domains).
+It computes the first `own` rows against all. With other ranks it then calls
 `exchange(stats, totals)`: `stats` `[2, entries]` holds each entry's log-sum-exp over its negatives and the summed
 loss's derivative in that, `totals` the summed loss and the number of pairs, and both come back completed in place.
 
@@ -20,6 +21,7 @@ from torch import Tensor
 
 from fastdg._shared import _backends, _checks, _private, _ranks
 from fastdg._shared._numeric import accumulating
+from fastdg.losses import _entries
 from fastdg.losses._fused import Gradients, fused_loss, own_share
 
 USUAL_TAUS = 0.015, 2.0  # Triton's `BOUNDED_TAUS`, which a call on the CPU does not import.
@@ -38,6 +40,8 @@ def contrast(
 ) -> Tensor:
     """The loss named `op`, of tensors that have been checked."""
     tau = check_options(op, tau, reduction, backend)
+    if group is not None and features.dim() == 2:  # As on a rank that has a mask.
+        features = features[:, None]
     rest = labels, domains, mask, op, reduction == "mean", _ranks.name_of(group), backend
     if not isinstance(tau, Tensor):
         return _with_number(features, tau, *rest, _ranks.sizes_of(group, features))
@@ -68,7 +72,9 @@ def _chosen(
     op: str, backend: str, features: Tensor, domains: Tensor | None, mask: Tensor | None, tau: float | Tensor
 ) -> Callable[..., tuple[Tensor, Gradients]]:
     """The back end for these arguments. Each switch takes other kernels, and so has a trial of its own."""
-    switches: tuple[str, ...] = ("mask",) if mask is not None else ("domains",) if domains is not None else ()
+    switches: tuple[str, ...] = () if mask is None else ("mask",)
+    if domains is not None:
+        switches += ("domains",)
     if type(tau) is not float:
         switches += ("learnt tau",)
     elif not USUAL_TAUS[0] <= tau <= USUAL_TAUS[1]:
@@ -108,32 +114,31 @@ def _compute(
     backend: str,
     sizes: list[int] | None,
 ) -> tuple[Tensor, Gradients]:
-    supcon = op == "supcon"
     if type(tau) is not float and not tau.is_cuda and not 0 < float(tau) < math.inf:  # type: ignore[union-attr]
         raise ValueError(f"tau must be positive and finite, got {float(tau)}")
     if group is None:
         run = _chosen(op, backend, features, domains, mask, tau)
-        return run(features, labels, domains, mask, tau, supcon, mean, need_grad, features.shape[0], None)
+        return run(features, labels, domains, mask, tau, op, mean, need_grad, features.shape[0], None)
 
     shares = _ranks.Shares(features, _ranks.named(group), sizes)
-    if supcon:  # Every rank computes the whole.
-        whole, labels = torch.cat(shares.parts(features)), torch.cat(shares.parts(labels))
-        run = _chosen(op, backend, whole, None, None, tau)
-        loss, gradients = run(whole, labels, None, None, tau, supcon, mean, need_grad, len(whole), None)
+    if op == "supcon":  # Every rank computes the whole.
+        labels, mask = _entries.joined(shares.in_order, features, labels, mask)
+        whole = shares.in_order(features)
+        run = _chosen(op, backend, whole, None, mask, tau)
+        loss, gradients = run(whole, labels, None, mask, tau, op, mean, need_grad, len(whole), None)
         return loss, own_share(gradients, shares, of_whole=True)
 
     own, width = len(features), features.shape[1:-1].numel()
-    if features.dim() == 3:  # One rank may have a mask where another has none.
-        mask = shares.own_first(features.new_ones(own, width, dtype=torch.bool) if mask is None else mask)
 
     def exchange(stats: Tensor, totals: Tensor) -> None:
         stats.copy_(shares.own_first(stats[:, : own * width].T.reshape(own, width, 2)).flatten(0, 1).T)
         totals.copy_(_ranks.summed(totals, shares.group))
 
-    features, labels = shares.own_first(features), shares.own_first(labels)
+    labels, mask = _entries.joined(shares.own_first, features, labels, mask)
+    features = shares.own_first(features)
     domains = None if domains is None else shares.own_first(domains)
     run = _chosen(op, backend, features, domains, mask, tau)
-    loss, gradients = run(features, labels, domains, mask, tau, supcon, mean, need_grad, own, exchange)
+    loss, gradients = run(features, labels, domains, mask, tau, op, mean, need_grad, own, exchange)
     return loss, own_share(gradients, shares, of_whole=False)
 
 

@@ -1,5 +1,8 @@
 """Features `[N, ..., D]`, such as views or tokens. An entry is one of their vectors, and has its sample's ids."""
 
+from collections.abc import Callable
+
+import torch
 from torch import Tensor
 
 from fastdg._shared import _checks
@@ -31,3 +34,14 @@ def repeated(ids: Tensor, features: Tensor) -> Tensor:
 def flattened(features: Tensor, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     """What `checked` returns, and the samples' `ids`, with one row for each entry."""
     return features.flatten(0, -2), repeated(ids, features), None if mask is None else mask.flatten()
+
+
+def joined(
+    join: Callable[[Tensor], Tensor], features: Tensor, ids: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """All ranks' ids and mask, from one call of `join`. One rank may have a mask where another has none."""
+    middle = features.shape[1:-1]
+    shape = len(ids), middle.numel()
+    both = join(torch.cat([ids[:, None], ids.new_ones(shape) if mask is None else mask.reshape(shape)], 1))
+    mask = both[:, 1:].bool().reshape(len(both), *middle)
+    return both[:, 0], None if mask.is_cpu and mask.all() else mask

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from fastdg._shared import _checks, _ranks
+from fastdg.losses import _entries
 from fastdg.losses._contrast import contrast
 
 
@@ -12,6 +13,7 @@ def infonce(
     *,
     domains: Tensor | None = None,
     tau: float | Tensor = 0.05,
+    mask: Tensor | None = None,
     reduction: str = "mean",
     group: "_ranks.Group | None" = None,
     backend: str = "auto",
@@ -21,11 +23,14 @@ def infonce(
     The positives are all pairs with one label and, if `domains` is given, from different domains. Without `domains` it
     equals pytorch-metric-learning's `NTXentLoss`.
 
+    `features` may be `[N, ..., D]`, such as views or tokens, and each entry then counts as a sample of its row's
+    label and domain. Entries where `mask` `[N, ...]` is False take no part.
+
     >>> features = torch.tensor([[1.0, 0.0], [0.0, 1.0], [1.0, 0.0], [0.0, 1.0]])
     >>> infonce(features, torch.tensor([0, 1, 0, 1]), tau=1.0)  # log(1 + 2 / e)
     tensor(0.5514)
     """
-    features = _checks.floats("features", features, "ND")
+    features, mask = _entries.checked(features, mask)
     labels = _checks.ids("labels", labels, features)
     domains = None if domains is None else _checks.ids("domains", domains, features)
-    return contrast("infonce", features, labels, domains, None, tau, reduction, group, backend)
+    return contrast("infonce", features, labels, domains, mask, tau, reduction, group, backend)

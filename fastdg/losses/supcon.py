@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from fastdg._shared import _checks, _ranks
+from fastdg.losses import _entries
 from fastdg.losses._contrast import contrast
 
 
@@ -11,6 +12,7 @@ def supcon(
     labels: Tensor,
     *,
     tau: float | Tensor = 0.1,
+    mask: Tensor | None = None,
     reduction: str = "mean",
     group: "_ranks.Group | None" = None,
     backend: str = "auto",
@@ -21,10 +23,13 @@ def supcon(
     `-log(exp s(p) / sum of exp s(i))`, the sum running over every other sample. Its positives are the others of its
     label, and an anchor that has none is left out. `tau` may be a 0-d tensor, and then gets its gradient.
 
+    `features` may be `[N, ..., D]`, such as views or tokens, and each entry then counts as a sample of its row's
+    label. Entries where `mask` `[N, ...]` is False take no part.
+
     >>> features = torch.tensor([[1.0, 0.0], [0.0, 1.0], [1.0, 0.0], [0.0, 1.0]])
     >>> supcon(features, torch.tensor([0, 1, 0, 1]), tau=1.0)  # log(1 + 2 / e)
     tensor(0.5514)
     """
-    features = _checks.floats("features", features, "ND")
+    features, mask = _entries.checked(features, mask)
     labels = _checks.ids("labels", labels, features)
-    return contrast("supcon", features, labels, None, None, tau, reduction, group, backend)
+    return contrast("supcon", features, labels, None, mask, tau, reduction, group, backend)

@@ -1,6 +1,5 @@
 """IRM (Arjovsky and others, arXiv 1907.02893) and IB-IRM (Ahuja and others, 2106.06607)."""
 
-import torch
 from torch import Tensor
 
 from fastdg import irm_penalty, setting
@@ -23,10 +22,14 @@ class IRM(RiskPenalty, flag="irm"):
         return self.rescaled(terms | self.penalties(batch, outputs)) if batch.progress > self.warm_up else terms
 
     def penalties(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
-        if self.unbiased:
-            return {"irm": self.penalty * _unbiased(batch, outputs.logits)}
-        count = len(self.data.domain_names)
-        value = irm_penalty(outputs.logits, batch.labels, batch.domains, num_domains=count, group=batch.group)
+        value = irm_penalty(
+            outputs.logits,
+            batch.labels,
+            batch.domains,
+            unbiased="pairs" if self.unbiased else False,
+            num_domains=len(self.data.domain_names),
+            group=batch.group,
+        )
         return {"irm": self.penalty * value}
 
 
@@ -39,12 +42,3 @@ class IBIRM(IRM, flag="ib-irm"):
         features = outputs.features.flatten(1)
         centred = features - batch.whole_mean(features.detach())  # The gradient through the mean is zero.
         return super().penalties(batch, outputs) | {"variance": self.bottleneck * batch.mean(centred.square().mean(1))}
-
-
-def _unbiased(batch: Batch, logits: Tensor) -> Tensor:
-    """The mean product of two different samples' slopes. A squared mean would also count the slopes' variance."""
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    slopes = (logits.softmax(1) * (logits - logits.gather(1, batch.labels[:, None]))).sum(1)
-    means, squares = batch.domain_means(torch.stack([slopes, slopes.square()], 1)).T
-    sizes = batch.domain_sizes
-    return ((sizes * means.square() - squares) / (sizes - 1).clamp(min=1)).sum() / (sizes > 1).sum().clamp(min=1)

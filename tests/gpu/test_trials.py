@@ -150,6 +150,9 @@ def test_calls_that_take_other_kernels_have_trials_of_their_own(trials, monkeypa
     [
         ("infonce", lambda ids: {"domains": ids % 2, "tau": 0.005}, {"domains", "extreme tau"}),
         ("supcon", lambda ids: {"tau": torch.full((), 0.1, device=CARD)}, {"learnt tau"}),
+        ("infonce", lambda ids: {"domains": ids % 2, "mask": ids > 0}, {"domains", "mask"}),
+        ("supcon", lambda ids: {"mask": ids > 0}, {"mask"}),
+        ("coral", lambda ids: {"mask": ids > 0}, {"mask"}),
         ("mmd", lambda ids: {"gammas": [0.1, 1.0]}, {"2 gammas"}),
         (
             "mmd",
@@ -163,6 +166,12 @@ def test_options_that_are_compiled_in_are_tried(op, options, switches, dtype, tr
     features, ids = batch(16, dtype)
     getattr(fastdg, op)(features, ids, **options(ids))
     assert [set(kind.switches) for kind in trials] == [switches] and _backends.used[op] == "triton"
+
+
+def test_mmd_of_one_column_has_a_trial_of_its_own(trials):
+    features, ids = batch(16, torch.float32)
+    fastdg.mmd(features[:, :1], ids)
+    assert [kind.switches for kind in trials] == [("one column",)] and _backends.used["mmd"] == "triton"
 
 
 def test_the_kernels_switch_at_the_sizes_that_trials_expect():

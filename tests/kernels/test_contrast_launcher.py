@@ -100,7 +100,7 @@ def test_own_rows_against_other_ranks(device, monkeypatch, d, own, few):
         totals.copy_(all_totals)
 
     given = x.to(device), labels.to(device), domains.to(device)
-    loss, gradients = contrast.contrast(*given, None, 0.1, False, True, True, own, exchange)
+    loss, gradients = contrast.contrast(*given, None, 0.1, "infonce", True, True, own, exchange)
     (grad,) = gradients.finish(given[0], gradients.saved, torch.ones_like(loss), torch.float32)
     want, want_grad = value_and_grad(reference.infonce, x.double(), labels, domains=domains, tau=0.1)
     assert_near(loss, want, 1e-4)

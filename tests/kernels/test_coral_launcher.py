@@ -100,7 +100,7 @@ def test_more_domains_than_rows(device, grids, d):
 @pytest.mark.parametrize("gram", [True, False])
 def test_upstream_scales_the_gradient_before_it_is_rounded(device, gram):
     x, ids = (randn(12, 9) / 200).to(device, torch.float16), randint(2, 12).to(device)
-    _, gradients = coral.launcher(x, ids, 2, gram, 1 / 324, 0.0)
+    _, gradients = coral.launcher(x, ids, 2, gram, 1 / 324, 0.0, False)
     (grad,) = gradients.finish(x, gradients.saved, torch.tensor(2.0**24, device=device), torch.float16)
     want = value_and_grad(reference.coral, x.cpu().double(), ids)[1]
     assert grad.dtype == torch.float16 and not want.half().any()

@@ -37,10 +37,15 @@ def loss_case(name, rows, width, cut, backend, group, folder, sized=False):
         torch.rand(rows, 3) > 0.2,
     )
     domains[-2:] = 7  # a domain that one rank lacks
-    x, labels, domains, mask = own(cut, group, x, labels, domains, mask)
+    x, labels, domains, mask, past_cut = own(cut, group, x, labels, domains, mask, torch.arange(rows) >= cut)
     if sized and group is not None:
         group = SizedGroup(group, [cut, rows - cut])
     y, options = net(x), {"group": group} | ({"backend": backend} if backend else {})
+    # Only the first rank has a mask, and what it hides is NaN.
+    shown = mask | past_cut[:, None]
+    views = y.masked_fill(~shown[..., None], torch.nan)
+    view = {"mask": None if group is not None and group.rank() else shown[:, 0]} | options
+    masked = view | {"mask": None if view["mask"] is None else shown}
     loss = {
         "match_infonce": lambda: fastdg.match_infonce(y, labels, mask=mask, **options),
         "infonce": lambda: fastdg.infonce(y[:, 0], labels, domains=domains, tau=0.01, reduction="sum", **options),
@@ -53,6 +58,13 @@ def loss_case(name, rows, width, cut, backend, group, folder, sized=False):
         "coral": lambda: fastdg.coral(y[:, 0], domains, convention="domainbed", **options),
         "match_distance": lambda: fastdg.match_distance(y, mask=mask, **options),
         "irm_penalty": lambda: fastdg.irm_penalty(y[:, 0], labels, domains, **options),
+        "irm_penalty, halves": lambda: fastdg.irm_penalty(y[:, 0], labels, domains, unbiased=True, **options),
+        "irm_penalty, pairs": lambda: fastdg.irm_penalty(y[:, 0], labels, domains, unbiased="pairs", **options),
+        "infonce, masked views": lambda: fastdg.infonce(views, labels, domains=domains, **masked),
+        "infonce, masked rows": lambda: fastdg.infonce(views[:, 0], labels, **view),
+        "supcon, masked views": lambda: fastdg.supcon(views, labels, **masked),
+        "coral, masked views": lambda: fastdg.coral(views, domains, convention="domainbed", **masked),
+        "coral, masked rows": lambda: fastdg.coral(views[:, 0], domains, convention="domainbed", **view),
         "vrex_penalty": lambda: fastdg.vrex_penalty(y[:, 0, 0], domains, num_domains=8, **options),
     }[name]()
     loss.backward()
@@ -138,6 +150,17 @@ for op in ("match_infonce", "infonce", "supcon", "mmd", "coral", "match_distance
                 CASES[f"{op}-{shape}-{backend}-cut at {cut}"] = partial(loss_case, op, *shape, cut, backend)
         for cut in (0, 8):
             CASES[f"{op}-{shape}-sized-cut at {cut}"] = partial(loss_case, op, *shape, cut, None, sized=True)
+for name, shape in {
+    "infonce, masked views": (21, 7),
+    "infonce, masked rows": (21, 7),
+    "supcon, masked views": (21, 7),
+    "coral, masked views": (41, 4),
+    "coral, masked rows": (21, 40),
+}.items():
+    for backend in usable(name.split(",")[0]):
+        CASES[f"{name}-{backend}"] = partial(loss_case, name, *shape, 8, backend, sized=backend != "torch")
+for name in ("irm_penalty, halves", "irm_penalty, pairs"):
+    CASES[name] = partial(loss_case, name, 21, 7, 8, None)
 for cut in (0, 61):
     for backend in usable("match_nearest"):
         CASES[f"nearest-{backend}-cut at {cut}"] = partial(table_case, fastdg.match_nearest, cut, {"backend": backend})

@@ -19,6 +19,7 @@ def coral(
     mean_weight: float,
     need_grad: bool,
     pool: Pool | None,
+    mask: None,
 ) -> tuple[Tensor, Tensor]:
     ids, width = ids.contiguous(), features.shape[1]
     loss = features.new_empty((), dtype=torch.float32)

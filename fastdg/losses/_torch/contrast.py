@@ -7,19 +7,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdg._shared._numeric import strip_rows, unit_rows, widened, widest
+from fastdg.losses._entries import repeated
 from fastdg.losses._torch.supcon import supcon_in_strips
 
 
 class _Pairs:
-    """Similarities, negatives and positives of a strip of entries."""
+    """Similarities, negatives and positives of a strip of entries. `width` is that of a row, if rows are matched."""
 
     def __init__(self, z: Tensor, labels: Tensor, domains: Tensor | None, mask: Tensor | None, width: int | None):
         self.z, self.width = z, width
         self.index = torch.arange(len(z), device=z.device)
-        self.labels = labels if width is None else labels[:, None].expand(-1, width).flatten()
+        self.labels = labels
         self.keys = labels if width is None else self.index // max(width, 1)
         self.parts = self.index if domains is None else domains
-        self.present = None if mask is None else mask.flatten()
+        self.present = mask
 
     def strip(self, rows: slice, tau: float | Tensor) -> tuple[Tensor, Tensor, slice, Tensor]:
         """`s` and `negative` against all entries; `positive` against those in `near`, the only ones that can be."""
@@ -38,19 +39,21 @@ def contrast(
     domains: Tensor | None,
     mask: Tensor | None,
     tau: float | Tensor,
-    supcon: bool,
+    op: str,
     mean: bool,
     need_grad: bool,
     own: int,
     exchange: Callable[[Tensor, Tensor], None] | None,
     tau_slope: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    if supcon:
-        return supcon_in_strips(features, labels, tau, mean, need_grad, tau_slope)
     x = widened(features if mask is None else features.masked_fill(~mask[..., None], 0))
-    z, inverse = unit_rows(x.flatten(0, -2))
-    pairs = _Pairs(z, labels, domains, mask, x.shape[1] if x.dim() == 3 else None)
-    width = x.shape[1:-1].numel()
+    (z, inverse), width = unit_rows(x.flatten(0, -2)), x.shape[1:-1].numel()
+    labels, present = repeated(labels, x), None if mask is None else mask.flatten()
+    if op == "supcon":
+        loss, grad = supcon_in_strips(z, inverse, labels, present, tau, mean, need_grad, tau_slope)
+        return loss, grad.view(x.shape) if need_grad else grad
+    domains = None if domains is None else repeated(domains, x)
+    pairs = _Pairs(z, labels, domains, present, width if op == "match_infonce" else None)
     entries, step = own * width, max(width, 1) * max(1, strip_rows(len(z), z.device) // max(width, 1))
     strips = [slice(start, min(start + step, entries)) for start in range(0, entries, step)]
 

@@ -65,13 +65,19 @@ def coral(
     mean_weight: float,
     need_grad: bool,
     pool: Pool | None,
+    mask: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     dtype, member = torch.promote_types(features.dtype, torch.float32), members(ids, domains)
+    counted = member
+    if mask is not None:  # A masked row keeps its place, as zeros.
+        features, counted = features.where(mask[:, None], 0), member & mask
     with torch.autocast(features.device.type, enabled=False):
-        counts = (pool.counts if pool else member.sum(1)).to(widest(features.device))[:, None]
+        counts = (pool.counts if pool else counted.sum(1)).to(widest(features.device))[:, None]
         means = pool.means if pool else domain_sums(features, member) / counts.clamp(min=1)
         usable = counts[:, 0] >= 2
         scales = (usable[:, None] * (counts - 1).clamp(min=1).rsqrt()).to(dtype)[ids]
+        if mask is not None:
+            scales *= mask[:, None]
         # The mean is taken off in two parts, so that its rounding does not grow with an offset.
         high = means.to(dtype)
         y = torch.sub(features, high[ids]).sub_((means - high).to(dtype)[ids]).mul_(scales)
@@ -88,4 +94,4 @@ def coral(
     grad *= scales * (4 * weight * share)
     if mean_weight:
         grad += (gaps * (2 * mean_weight * share / counts.clamp(min=1))).to(dtype)[ids]
-    return loss, grad
+    return loss, grad if mask is None else grad.masked_fill_(~mask[:, None], 0)
