@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
@@ -28,6 +28,9 @@ CONFIG, USERS_CONFIG, EVIDENCE, REPORT = "config.yaml", "config.previous.yaml", 
 PLAN, TRIALS, SEARCHED, BEST = "plan.json", "trials.jsonl", "search.json", "best"
 ANSWERS, HELD_OUT_ANSWERS = "answers", "held_out.parquet"
 SHARED, COMPARED, DATA_SETS = "compare.yaml", "compare.json", "data_sets.json"
+FOR_PAPERS = ("compare.md", "compare.tex", "compare.csv", "compare.svg")
+PASSING = ".fastdg-passing-checkpoint"  # The checkpoint beside it is to go once its run has finished.
+MATCHES = "matches.parquet"
 ADAPTED, TO_LABEL = "adapt.json", "to_label.csv"
 ROLES = "estimator_roles.json"  # what an estimator was given beside X
 RECORD = ".fastdg-written"  # the digests of what was written in a folder, and from where
@@ -36,14 +39,14 @@ PYTHON_COPIES = tuple(f"model.{role}backbone.py" for role in ("", "topic_", "dom
 
 # All that each job may write, apart from a config.yaml, which is moved aside.
 FILES = {
-    "fit": TRAINED,
-    "run": (*TRAINED, EVIDENCE, REPORT, *PYTHON_COPIES),
+    "fit": (*TRAINED, MATCHES),
+    "run": (*TRAINED, MATCHES, EVIDENCE, REPORT, *PYTHON_COPIES),
     "search": (PLAN, TRIALS, SEARCHED, REPORT, BEST, EVIDENCE, ANSWERS, HELD_OUT_ANSWERS),
     "adapted run": (ADAPTED, TO_LABEL, MODEL, CONFIG, RESULTS, REPORT, *PYTHON_COPIES),
-    "comparison": (SHARED, PLAN, TRIALS, COMPARED, REPORT, "compare.md", "compare.tex", "compare.csv", "runs.csv"),
-    "comparison of data sets": (DATA_SETS, COMPARED, "compare.md", "compare.tex", "compare.csv"),
+    "comparison": (SHARED, PLAN, TRIALS, COMPARED, REPORT, *FOR_PAPERS, "runs.csv"),
+    "comparison of data sets": (DATA_SETS, COMPARED, REPORT, *FOR_PAPERS),
 }
-DOCUMENTS = (".csv", ".html", ".md", ".tex")  # They are for people, and no job reads them back.
+DOCUMENTS = (".csv", ".html", ".md", ".svg", ".tex")  # They are for people, and no job reads them back.
 UNRECORDED = (MODEL, METRICS)  # They are rewritten at each epoch.
 # By suffix, how releases that kept no record began such a file. A match only lets a job start: it keeps a copy.
 OPENINGS = {
@@ -52,6 +55,7 @@ OPENINGS = {
     ".yaml": rb"format_version:",
     ".html": rb'<!doctype html>\s*<html lang="en">\s*<head>\s*<meta charset="utf-8">\s*'
     rb'<meta name="viewport" \S+>\s*<title>',
+    ".svg": rb'<svg class="fastdg"',
     ".md": rb"Test .*: mean ",
     ".tex": rb"\\begin\{table\}\s*\\centering\s*\\caption\{Test ",
     ".csv": rb"method,(held_out|data),|name\n",
@@ -100,6 +104,15 @@ class OutputFolder:
             with replacing(self.path / one) as file:
                 file.write(held)
 
+    def write_from(self, name: str, write: Callable[[BinaryIO], object]) -> None:
+        """For contents that need not fit in memory."""
+        with replacing(self.path / name) as file:
+            write(file)
+            file.flush()
+            record = self._record_with({name: _file_digest(Path(file.name))})
+            with replacing(self.path / RECORD) as recording:
+                recording.write(record)
+
     def remove(self, name: str) -> None:
         self._keep_if_changed(name)
         Path(os.path.realpath(self.path / name)).unlink(missing_ok=True)
@@ -109,11 +122,15 @@ class OutputFolder:
         return next(one.name for one in _numbered(self.path / name, "") if not one.exists() or _is_as_written(one))
 
     def _prepared(self, files: dict[str, bytes]) -> dict[str, bytes]:
-        """With the record first. That has the old digests too, for a kill before the file follows."""
-        digests, recorded = _record(self.path).get("digests", {}), files.keys() - UNRECORDED
-        for name in sorted(recorded):
-            file, new = self.path / name, _digest(files[name])
-            old = _digest(file.read_bytes()) if file.is_file() else new
+        """With the record first."""
+        recorded = {name: _digest(files[name]) for name in sorted(files.keys() - UNRECORDED)}
+        return {RECORD: self._record_with(recorded), **files} if recorded else files
+
+    def _record_with(self, coming: dict[str, str]) -> bytes:
+        """It has the old digests too, for a kill before the files follow."""
+        digests = _record(self.path).get("digests", {})
+        for name, new in coming.items():
+            old = _file_digest(file) if (file := self.path / name).is_file() else new
             if old != new:
                 self._keep_if_changed(name)
             digests[name] = sorted({new} | ({old} & {*digests.get(name, ())}))
@@ -121,8 +138,7 @@ class OutputFolder:
             start = os.path.relpath(Path.cwd(), self.path.resolve())
         except (ValueError, FileNotFoundError):  # on another drive, or removed
             start = "."
-        record = json_line({"started_in": start, "digests": digests}).encode()
-        return {RECORD: record, **files} if recorded else files
+        return json_line({"started_in": start, "digests": digests}).encode()
 
     def _keep_if_changed(self, name: str) -> None:
         if (file := self.path / name).is_file() and not _is_as_written(file):
@@ -185,8 +201,16 @@ def _digest(contents: bytes) -> str:
     return hashlib.sha256(contents).hexdigest()[:32]
 
 
+def _file_digest(path: Path) -> str:
+    total = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            total.update(block)
+    return total.hexdigest()[:32]
+
+
 def _is_as_written(file: Path) -> bool:
-    return file.is_file() and _digest(file.read_bytes()) in _record(file.parent).get("digests", {}).get(file.name, ())
+    return file.is_file() and _file_digest(file) in _record(file.parent).get("digests", {}).get(file.name, ())
 
 
 def _numbered(file: Path, word: str) -> Iterator[Path]:

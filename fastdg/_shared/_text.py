@@ -31,11 +31,14 @@ def markdown(rows: Rows, bold: type | tuple[()] = ()) -> str:
     """Cells of the type `bold` are."""
 
     def text(cell: object) -> str:
-        escaped = re.sub(r"([\\`*_\[\]|~$!])", r"\\\1", _entities(printable(cell)))
-        return f"**{escaped}**" if isinstance(cell, bold) else escaped
+        return f"**{markdown_text(cell)}**" if isinstance(cell, bold) else markdown_text(cell)
 
     head, *body = ([*map(text, row)] for row in rows)
     return "".join(f"| {' | '.join(row)} |\n" for row in (head, ["---"] * len(head), *body))
+
+
+def markdown_text(value: object) -> str:
+    return re.sub(r"([\\`*_\[\]|~$!])", r"\\\1", _entities(printable(value)))
 
 
 def _entities(text: str) -> str:

@@ -1,6 +1,8 @@
 """The flags that `search` and `compare` share: `--methods`, each with flags of its own, and where runs go."""
 
 import argparse
+import os
+import re
 import shlex
 import sys
 from collections.abc import Callable, Collection, Sequence
@@ -22,8 +24,8 @@ from fastdg.tuning.spaces import OTHER_LEARNERS, with_learner
 from fastdg.tuning.tables import trial_name
 
 METHODS_HELP = (
-    f"of {', '.join(METHODS)}, hduva, forest, blend or FILE.py:CLASS; one may bring flags of its own, in quotes: "
-    '"matchdg --matching balanced"'
+    f"of {', '.join(METHODS)}, hduva, forest, blend or FILE.py:CLASS; one may have its own name and flags, in quotes: "
+    '"Ours=matchdg --matching balanced"'
 )
 
 
@@ -56,8 +58,12 @@ def read_variants(
     config: str | None,
     leave_out: Collection[str] = (),
 ) -> tuple[Experiment, dict[str, Experiment]]:
-    """What was given for all methods, and for each of `specs`."""
-    firsts = {spec: next(iter(shlex.split(spec)), spec) for spec in specs}
+    """What was given for all methods, and for each of `specs`, by the name of its row."""
+    named: dict[str, str] = {}
+    for title, spec in map(_title_and_rest, specs):
+        if named.setdefault(title, spec) != spec:
+            raise InputError(f"--methods gives two methods the name {title!r}")
+    firsts = {title: next(iter(shlex.split(spec)), spec) for title, spec in named.items()}
     kinds = {spec: find_method("erm" if name in OTHER_LEARNERS else name) for spec, name in firsts.items()}
 
     def flags_for(kind: type[Method] | None) -> Flags:
@@ -75,7 +81,7 @@ def read_variants(
 
     variants, unused = {}, {}
     for spec, kind in kinds.items():
-        name, *its_flags = shlex.split(spec)
+        name, *its_flags = shlex.split(named[spec])
         if {word.partition("=")[0] for word in its_flags} & {"--data", "--test-domains", "--out", "--seed"}:
             raise InputError(f"{spec!r} cannot have its own --data, --test-domains, --out or --seed")
         flags = flags_for(kind)
@@ -88,6 +94,17 @@ def read_variants(
             variants[spec] = with_learner(variants[spec], name)
     note(text for texts in unused.values() for text in texts)
     return shared, variants
+
+
+def _title_and_rest(spec: str) -> tuple[str, str]:
+    """Of `NAME=method --flags`. An = among the flags, or in the path of a method's file, gives no name."""
+    head = re.split(r"\s--\w", spec)[0]
+    if "=" not in head or os.path.isfile(head.rpartition(":")[0].strip("'\"")):
+        return spec, spec
+    title = head.rpartition("=")[0]
+    if not title.strip():
+        raise InputError(f"{spec!r} has no name before its =")
+    return title.strip(), spec[len(title) + 1 :]
 
 
 def show(kind: str, told: Any, indent: str = "") -> None:

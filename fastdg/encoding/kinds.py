@@ -26,7 +26,7 @@ from fastdg.encoding.vector import VectorEncoder
 from fastdg.encoding.words import WordsEncoder
 from fastdg.models.blueprint import Blueprint, Frozen
 from fastdg.models.small import FOR_VECTORS
-from fastdg.reading.task import Task
+from fastdg.reading.task import TEST_INPUTS, Task
 
 KINDS: list[type[Encoder]] = [ArrayEncoder, ImageEncoder, TextEncoder, MoleculeEncoder, CollatedEncoder, FrozenEncoder]
 KINDS += [TableEncoder, NumberEncoder, CategoryEncoder, DateEncoder, VectorEncoder, FingerprintEncoder]
@@ -92,9 +92,15 @@ def encoded(task: Task, model: Any, context: Context, is_a_fold: bool = False) -
     prepared = encoder.prepare(unlabelled(task.train.x, task.train.collate).subset(wanted), context)
     if not torch.isin(task.train.positions, prepared.positions).any():
         raise InputError(f"no training sample can be read: {next(filter(None, context.skipped.values()))[0]}")
-    new, raw_new = _unlabelled(encoder, context) if context.request.unlabelled and not is_a_fold else (None, None)
+    wish = None if is_a_fold else context.request.unlabelled
+    new, raw_new = _unlabelled(encoder, context) if wish and wish != TEST_INPUTS else (None, None)
     values = {one.name: getattr(task, one.name) for one in fields(Task)}
     values |= task.parts_with_inputs_of(encoder.embed(prepared, context))
+    if wish == TEST_INPUTS:
+        if not (test := values["test"]):
+            raise InputError(f"--unlabelled {wish} needs test data: it is for compare, or train with --test-domains")
+        new = unlabelled(test.x, test.collate).subset(test.positions)
+        raw_new = new.with_inputs_of(task.train)
     values["notes"], values["columns"] = task.notes + context.notes, task.columns | encoder.in_words()
     values["skipped"] = task.skipped | {why: some for why, some in context.skipped.items() if some}
     return Encoded(

@@ -12,6 +12,7 @@ from fastdg._shared._errors import InputError
 from fastdg._shared._settings import check_settings, setting
 from fastdg.data.cache import Cache
 from fastdg.data.dataset import DomainDataset, choose_domains
+from fastdg.data.images import ImageFiles
 from fastdg.reading.cells import as_text
 from fastdg.reading.names import whole_number
 
@@ -22,6 +23,8 @@ SPLITS = {
     **dict.fromkeys(("test", "testing"), TEST),
 }
 SOURCES = "an image folder, list files, a table, shards, an .npz, a folder of .npy, wilds:<name>, or a built-in name"
+
+TEST_INPUTS = "held-out"  # as `unlabelled`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +38,10 @@ class Request:
     val_domains: list[str | int] | None = setting(
         None, "domains to hold out and pick the epoch by (default: the data's own split, or a tenth of each domain)"
     )
-    unlabelled: str | None = setting(None, "inputs of the new domain, to which some methods align; no label is read")
+    unlabelled: str | None = setting(
+        None,
+        f"inputs of the new domain ({TEST_INPUTS}: the test data), to which some methods align; no label is read",
+    )
     class_map: list[str] | None = setting(None, "rename or join classes")
     path_column: str | None = setting(None, "a table's header for the path")
     label_column: list[str] | str | None = setting(None, "a table's header for the label, or for each of several")
@@ -162,6 +168,8 @@ def split_code(name: object) -> int:
 
 def divide(data: DomainDataset, splits: Iterable[int] | None, request: Request, **rest: Any) -> Task:
     """With test domains, all of each is the test set. Without, the data's own test split is."""
+    if isinstance(data.x, ImageFiles):
+        data.names = data.x.paths
     codes = torch.zeros(len(data), dtype=torch.int64) if splits is None else torch.tensor(list(splits))
     notes = [*rest.pop("notes", []), *_gaps(data)]
     present = data.present_domains()

@@ -18,6 +18,7 @@ from fastdg.outputs import (
     CONFIG,
     METRICS,
     MODEL,
+    PASSING,
     PREVIOUS,
     RESULTS,
     TRAINED,
@@ -73,6 +74,18 @@ class RunFolder(OutputFolder):
         self.write_json(RESULTS, results)
         if (self.path / CHECKPOINT).exists():
             (self.path / PREVIOUS).unlink(missing_ok=True)
+
+    def plan_checkpoint(self, keep: bool) -> None:
+        """Whether it is to outlast training. One that was stored for good, as by an earlier release, always does."""
+        if keep:
+            self.remove(PASSING)
+        elif not has_checkpoint(self.path):
+            self.write(PASSING, "")
+
+    def drop_passing_checkpoint(self) -> None:
+        if (self.path / PASSING).exists():
+            for name in (PREVIOUS, CHECKPOINT, PASSING):
+                (self.path / name).unlink(missing_ok=True)
 
     def _keep_checkpoint(self) -> None:
         if (latest := self.path / CHECKPOINT).is_symlink() and latest.exists():  # The link stays where it is.

@@ -11,7 +11,7 @@
 - `rows`, each with `method` and `cells`, by column and then "mean of all" if there are several. A cell has `runs`,
   `validation` and `test[metric]` as `{mean, std, error, seeds}`, `against_erm[metric]` as
   `{mean, low, high, level, pairs}` or None, `seconds` and `search_seconds`. A figure that the runs cannot give is None.
-- `names`, which the tables use for methods from a file.
+- `names`, which the tables use for methods from a file; `aligned`, the methods that saw the held-out inputs.
 
 Of several data sets its `kind` is "data sets". It has `rows` with a cell for each, and their own files in `data_sets`.
 """
@@ -33,9 +33,11 @@ from fastdg.experiment.config import Config, as_yaml, layered, python_files, rea
 from fastdg.learners.folds import FORWARD, HELD_OUT, IN_DOMAIN, ORACLE
 from fastdg.objectives import OBJECTIVES, merit, selections
 from fastdg.outputs import COMPARED, DATA_SETS, SHARED, OutputFolder, require_free
+from fastdg.reading.task import TEST_INPUTS
 from fastdg.tuning import data_sets, rules
 from fastdg.tuning.grid import Columns, find_columns, folder_name, one_run, run_folder, stored_recipe
 from fastdg.tuning.outlines import Outline, survey
+from fastdg.tuning.pages import figure_of
 from fastdg.tuning.runs import SUPERSEDED, finished, score, train
 from fastdg.tuning.scheduler import Plan, Scheduler, WorkItem
 from fastdg.tuning.spaces import LINEAR, Methods, linear_baseline, variants_of
@@ -52,11 +54,13 @@ def compare(
     *,
     methods: Methods | None = None,
     data: Sequence[str | os.PathLike[str]] | None = None,
+    defaults: str | os.PathLike[str] | None = None,
     seeds: int = 3,
     trials: int | None = None,
     selection: str | None = None,
     metrics: Sequence[str] | None = None,
     baseline: bool = True,
+    keep_checkpoints: bool = False,
     jobs: int | None = 1,
     slurm: Mapping[str, Any] | None = None,
     tell: Tell = tell_losses,
@@ -67,13 +71,16 @@ def compare(
     whatever it leaves out comes from the folder.
 
     Args:
-        methods: as `search` takes them. By default ERM and the experiment's own.
+        methods: as `search` takes them. By default ERM and the experiment's own. A mapping's keys name the rows.
         data: several data sets, in place of the experiment's. Each gets a folder in `out`, beside a table of them all.
+            A config file is a data set, whose settings fill in what the experiment leaves out.
+        defaults: a config file that fills in what both of those leave out.
         seeds: the runs have the seeds 0 to `seeds` - 1.
         trials: the budget of a search inside each method, held-out domain and seed. The first trial has the defaults.
         selection: how that search chooses: "in-domain" (the default), "held-out-domain" or "oracle".
         metrics: those to tabulate. By default the objective's usual one, and for classes the worst group's accuracy.
         baseline: whether to add a row for a linear model.
+        keep_checkpoints: whether the runs that this call trains keep theirs, from which more epochs can go on.
         jobs, slurm: as `search` takes them.
         tell: gets `("note", text)`, `("start", run)`, `("trial", record)` and `("end", run)`.
             By default, what is left out is a warning.
@@ -88,29 +95,33 @@ def compare(
         selection=selection,
         metrics=metrics,
         baseline=baseline,
+        keep_checkpoints=keep_checkpoints,
         jobs=jobs,
         slurm=slurm,
         tell=tell,
     )
+
+    def on(source: str, place: Path, only_check: bool = False) -> dict[str, Any]:
+        settings = data_sets.settings_of(source, read_config(defaults) if defaults else {})
+        for file in python_files(settings | {"method": {}}) if only_check or not data else ():
+            tell("note", f"running {file}, which the stored settings name")
+        own = {title: data_sets.on_data_set(variant, settings) for title, variant in asked.items()}
+        return one(data_sets.on_data_set(experiment, settings | {"method": {}}), own, place, only_check=only_check)
+
     if not data:
-        return one(experiment, asked, folder)
-
-    def on(name: str, only_check: bool = False) -> dict[str, Any]:
-        source = {"source": sources[name]}
-        own = {title: variant.updated(data=source) for title, variant in asked.items()}
-        return one(experiment.updated(data=source), own, folder / folders[name], only_check=only_check)
-
+        source = experiment.data.source
+        return on(source, folder) if defaults or data_sets.is_config(source) else one(experiment, asked, folder)
     sources = data_sets.named([data] if isinstance(data, str) else [str(one) for one in data])
     folders = {name: folder_name(name) for name in sources}
     require_free(folder, data_sets.JOB)
     for name in sources:  # A mistake in the last must not come to light days in.
-        on(name, only_check=True)
+        on(sources[name], folder / folders[name], only_check=True)
     with closing(OutputFolder(folder, data_sets.JOB)) as output:
         output.write_json(DATA_SETS, {"folders": folders})
         summaries = {}
         for name in sources:
             tell("note", f"comparing on {name}")
-            summaries[name] = on(name)
+            summaries[name] = on(sources[name], folder / folders[name])
         with output.together():
             return data_sets.write(output, data_sets.joined(summaries, folders))
 
@@ -125,6 +136,7 @@ def _compare_one(
     selection: str | None,
     metrics: Sequence[str] | None,
     baseline: bool,
+    keep_checkpoints: bool,
     jobs: int | None,
     slurm: Mapping[str, Any] | None,
     tell: Tell,
@@ -149,7 +161,7 @@ def _compare_one(
         data = Experiment({"source": model.data.source} | shared["data"])
         columns, objective = scheduler.executor.alone(partial(find_columns, shared=data, out=folder))
         _check_metrics(metrics, objective)
-        grid = _Grid(folder, variants, columns, seeds, trials, rule, tell)
+        grid = _Grid(folder, variants, columns, seeds, trials, rule, keep_checkpoints, tell)
         # A method that cannot use the data, or runs made with other settings, must not come to light hours in.
         if trials:
             grid.survey(scheduler)
@@ -166,9 +178,13 @@ def _compare_one(
         scheduler.carry_out(grid.plans())
         about = {"kind": "compare", "data": model.data.source, "methods": list(asked), "reference": reference}
         about["names"] = _own_names(asked)
+        about["aligned"] = [
+            name for name, one in variants.items() if one.data.unlabelled == TEST_INPUTS and one.method.kind.aligns
+        ]
         with output.together():
             summary = scheduler.report(COMPARED, about | _summary(grid, objective, metrics, reference))
             write_tables(output, summary)
+            output.write("compare.svg", figure_of({"": summary}))
     return summary
 
 
@@ -226,6 +242,7 @@ class _Grid:
     seeds: int
     trials: int | None
     rule: str
+    keep_checkpoints: bool
     tell: Tell
     outlines: dict[tuple[str, str], Outline] = field(default_factory=dict)  # by method and column
     finished: dict[Path, dict[str, Any] | None] = field(default_factory=dict)  # the stored results
@@ -332,7 +349,8 @@ class _Grid:
         record["folder"] = place.as_posix()
         if not (results := self.finished.get(self.folder / place)):
             places: dict[str, Any] = {"folder": self.folder / place, "superseded": self.folder / SUPERSEDED / place}
-            (answer,) = yield [WorkItem(partial(train, experiment=experiment, tuned=bool(self.trials), **places))]
+            work = partial(train, experiment=experiment, tuned=bool(self.trials), **places)
+            (answer,) = yield [WorkItem(partial(work, keep_checkpoint=self.keep_checkpoints))]
             for text in answer.get("notes", ()):
                 self.note(text)
             if not (results := answer.get("results")):

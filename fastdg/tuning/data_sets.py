@@ -1,4 +1,4 @@
-"""One table from the comparisons of several data sets."""
+"""A comparison's data sets: the settings of each, and one table and one report of them all."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -7,11 +7,16 @@ from typing import Any
 
 from fastdg._shared._errors import InputError
 from fastdg._shared._text import as_csv
-from fastdg.outputs import COMPARED, OutputFolder
+from fastdg.experiment import Experiment
+from fastdg.experiment.config import Config, layered, read_config
+from fastdg.outputs import COMPARED, REPORT, OutputFolder
+from fastdg.tuning.pages import figure_of, page_of_data_sets
+from fastdg.tuning.spaces import OTHER_LEARNERS, with_learner
 from fastdg.tuning.standings import MEAN, RunRecord, rows_of
 from fastdg.tuning.tables import (
     Summary,
     Table,
+    alignment_cell,
     caption_of,
     name_of,
     paper_table,
@@ -32,6 +37,23 @@ def named(sources: Sequence[str]) -> dict[str, str]:
         one if one and short.count(one) == 1 and one != MEAN else source: source
         for one, source in zip(short, sources, strict=True)
     }
+
+
+def is_config(source: str) -> bool:
+    return source.lower().endswith((".yaml", ".yml"))
+
+
+def settings_of(source: str, defaults: Config) -> Config:
+    own = read_config(source) if is_config(source) else {"data": {"source": source}}
+    if not own.get("data", {}).get("source"):
+        raise InputError(f"{source} stands for a data set, so it must have data.source")
+    return layered(defaults, own)
+
+
+def on_data_set(experiment: Experiment, settings: Config) -> Experiment:
+    """What the experiment gives comes first, apart from its source."""
+    own = experiment.over(settings).updated(data={"source": settings["data"]["source"]})
+    return with_learner(own, own.model.learner) if experiment.model.learner in OTHER_LEARNERS else own
 
 
 def joined(summaries: Mapping[str, Summary], folders: Mapping[str, str]) -> Summary:
@@ -64,6 +86,7 @@ def joined(summaries: Mapping[str, Summary], folders: Mapping[str, str]) -> Summ
         "kind": "data sets",
         **{key: first[key] for key in ("seeds", "trials", "rule", "methods", "names")},
         "metrics": metrics,
+        "aligned": [name for name in first["methods"] if any(name in one["aligned"] for one in summaries.values())],
         "rows": rows,
         "folders": dict(folders),
         "data_sets": dict(summaries),
@@ -80,16 +103,19 @@ def table_of(summary: Summary) -> dict[str, Table]:
 def write(folder: OutputFolder, summary: Summary) -> Summary:
     """The table of them all, and then each one's first."""
     tables = table_of(summary)
+    folder.write(REPORT, page_of_data_sets(folder.path, summary, tables))
+    folder.write("compare.svg", figure_of(summary["data_sets"]))
     for name, one in summary["data_sets"].items():
         caption, table = next(iter(score_tables(one).items()))
         tables[f"{name}. {caption}"] = table
     write_for_papers(folder, tables)
-    lines: list[list[Any]] = [["method", "data", "name", "metric", "mean", "std", "error", "seeds"]]
+    lines: list[dict[str, Any]] = []
     for row in summary["rows"]:
         for name, metric in summary["metrics"].items():
-            scores = row["cells"][name]["test"][metric]
-            lines.append(
-                [row["method"], name, name_of(row["method"], summary), metric, *(scores[key] for key in lines[0][4:])]
-            )
-    folder.write("compare.csv", as_csv(lines))
+            line = {"method": row["method"], "data": name, "name": name_of(row["method"], summary), "metric": metric}
+            aligned = alignment_cell(row["method"], summary)
+            if row["method"] not in summary["data_sets"].get(name, summary)["aligned"]:
+                aligned = dict.fromkeys(aligned, "")
+            lines.append(line | row["cells"][name]["test"][metric] | aligned)
+    folder.write("compare.csv", as_csv([list(lines[0]), *(list(line.values()) for line in lines)]))
     return folder.write_json(COMPARED, summary)

@@ -1,5 +1,6 @@
 """The `report.html` of a search or a comparison."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,17 @@ from fastdg.objectives import OBJECTIVES, merit, metric_behind
 from fastdg.outputs import EVIDENCE, RESULTS, read_json
 from fastdg.tuning.rules import COMPLETE
 from fastdg.tuning.standings import MEAN
-from fastdg.tuning.tables import RIVALS, VALIDATED_ON, Summary, score_tables, settings_table, trial_name
+from fastdg.tuning.tables import (
+    RIVALS,
+    VALIDATED_ON,
+    Summary,
+    Table,
+    alignment_of,
+    name_of,
+    score_tables,
+    settings_table,
+    trial_name,
+)
 
 MOST_SHOWN = 40  # of a table's columns
 MOST_COLUMNS = 6  # held-out domains whose calibration is drawn
@@ -24,6 +35,19 @@ def page_of(folder: Path, summary: Summary) -> str:
     """`summary` is `search.json` or `compare.json`, as its `kind` says. That file and the runs are in `folder`."""
     values = _of_a_search(folder, summary) if summary["kind"] == "search" else _of_a_comparison(folder, summary)
     return render(f"{summary['kind']}.html", metric=summary["metric"], notes=summary["notes"], **values)
+
+
+def page_of_data_sets(folder: Path, summary: Summary, tables: Mapping[str, Table]) -> str:
+    each = {
+        name: _of_a_comparison(folder / place, summary["data_sets"][name]) | {"folder": place}
+        for name, place in summary["folders"].items()
+    }
+    return render("data_sets.html", title=f"Comparison on {', '.join(each)}", tables=tables, each=each)
+
+
+def figure_of(summaries: Mapping[str, Summary]) -> str:
+    """`compare.svg`, with a panel for each of these comparisons, under its name."""
+    return charts.figure([([name, *alignment_of(one)], _methods_chart(one)) for name, one in summaries.items()])
 
 
 def _of_a_search(folder: Path, summary: Summary) -> dict[str, Any]:
@@ -106,8 +130,7 @@ def _scale(metric: str) -> float:
 
 def _of_a_comparison(folder: Path, summary: Summary) -> dict[str, Any]:
     metric, usual = summary["metric"], OBJECTIVES[summary["objective"]].metrics[0]
-    column = MEAN if len(summary["columns"]) > 1 else summary["columns"][0]
-    cells = {row["method"]: row["cells"][column] for row in summary["rows"]}
+    cells = _overall(summary)
     tested = {name: cell["test"][metric]["mean"] for name, cell in cells.items()}
     ranked = sorted(
         (name for name in tested if tested[name] is not None), key=lambda name: -merit(metric, tested[name])
@@ -128,9 +151,9 @@ def _of_a_comparison(folder: Path, summary: Summary) -> dict[str, Any]:
     return {
         "title": f"Comparison on {summary['data']}",
         "headline": {f"test {title_of(metric)} of {name}": figure(tested[name], metric) for name in ranked[:3]},
-        "warnings": warnings if summary["rule"] == ORACLE else [],
+        "warnings": (warnings if summary["rule"] == ORACLE else []) + [f"{text}." for text in alignment_of(summary)],
         "verdict": _verdict(cells, ranked, summary),
-        "chart": _differences_chart(cells, metric),
+        "chart": _methods_chart(summary),
         "tables": score_tables(summary) | settings_table(summary),
         "usual": usual,
         "groups": groups,
@@ -160,14 +183,21 @@ def _verdict(cells: dict[str, Any], ranked: list[str], summary: Summary) -> list
     return texts
 
 
-def _differences_chart(cells: dict[str, Any], metric: str) -> str:
-    scale, spans, means = _scale(metric), dict[str, list[float]](), dict[str, float]()
-    for name, cell in cells.items():
-        if difference := cell["against_erm"][metric]:
-            spans[name] = [scale * difference[key] for key in ("low", "mean", "high") if difference[key] is not None]
-            means[name] = scale * difference["mean"]
-    return (
-        charts.rows(spans, means, f"test {title_of(metric)} minus ERM's, with 95% intervals", zero=True)
-        if spans
-        else ""
-    )
+def _overall(summary: Summary) -> dict[str, Any]:
+    column = MEAN if len(summary["columns"]) > 1 else summary["columns"][0]
+    return {row["method"]: row["cells"][column] for row in summary["rows"]}
+
+
+def _methods_chart(summary: Summary) -> str:
+    """Each one's difference from ERM or, where there is none, its own score."""
+    metric, cells = summary["metric"], _overall(summary)
+    differences = {name: one for name, cell in cells.items() if (one := cell["against_erm"][metric])}
+    spans, means = dict[str, list[float]](), dict[str, float]()
+    for method, one in (differences or {name: cell["test"][metric] for name, cell in cells.items()}).items():
+        if (mean := one["mean"]) is not None:
+            error, name = one.get("error") or 0, name_of(method, summary)
+            ends = (one["low"], one["high"]) if differences else (mean - error, mean + error)
+            spans[name] = [_scale(metric) * end for end in ends if end is not None] or [_scale(metric) * mean]
+            means[name] = _scale(metric) * mean
+    axis = f"test {title_of(metric)}" + (" minus ERM's, with 95% intervals" if differences else " ± standard error")
+    return charts.rows(spans, means, axis, zero=bool(differences)) if spans else ""

@@ -13,6 +13,8 @@ from fastdg._shared._errors import InputError
 from fastdg.experiment import Experiment
 from fastdg.experiment.job import Job, prepare
 from fastdg.experiment.recipes import LARGE
+from fastdg.outputs import RESULTS
+from fastdg.train.checkpoint import RunFolder, has_checkpoint
 from fastdg.train.evaluation import Observed
 from fastdg.tuning import rules
 from fastdg.tuning.tasks import Tasks
@@ -22,7 +24,13 @@ SUPERSEDED = "superseded"  # the folder of runs that a larger budget has bettere
 
 
 def train(
-    tasks: Tasks, experiment: Experiment, folder: Path, superseded: Path, tuned: bool, held_out: Observed | None = None
+    tasks: Tasks,
+    experiment: Experiment,
+    folder: Path,
+    superseded: Path,
+    tuned: bool,
+    held_out: Observed | None = None,
+    keep_checkpoint: bool = True,
 ) -> dict[str, Any]:
     """An ordinary run, continued if it was begun. Gives its `results` or the `reason` that ended it, and `notes`.
 
@@ -30,17 +38,25 @@ def train(
     """
     task = tasks(experiment)
     threads = nullcontext() if held_out and len(task.train) > LARGE else threads_for(task, images_too=tuned)
-    with threads, closing(prepare(experiment, task)) as job:
+    with threads, closing(prepare(experiment, task).sharing()) as job:
         job.held_out = held_out
         try:
             if results := job.finished_in(folder):
                 return {"results": results}
+            if is_in_the_way := (folder / RESULTS).exists() and not has_checkpoint(folder):
+                job.notes.append("finished runs that kept no checkpoint cannot go on, so they are trained anew")
         except identity.OtherRunError:
+            is_in_the_way = True
+        if is_in_the_way:
             superseded.mkdir(parents=True, exist_ok=True)
             folder.rename(next(path for n in count(1) if not (path := superseded / f"run-{n}").exists()))
         job.open(folder, resume=True)
+        assert job.folder is not None
         try:
-            return {"results": plain(job.finish()), "notes": job.notes}
+            job.folder.write(lambda own: own.plan_checkpoint(keep_checkpoint))
+            results = job.finish()
+            job.folder.write(RunFolder.drop_passing_checkpoint)
+            return {"results": plain(results), "notes": job.notes}
         except Exception as error:
             if not failure_of(error) and not isinstance(error, OSError):
                 raise
@@ -69,7 +85,7 @@ def score(tasks: Tasks, experiment: Experiment) -> Outcome:
     """A run's scores on its validation and test data, as its results would have them. It writes nothing."""
     task, started = tasks(experiment), time.monotonic()
     try:
-        with threads_for(task), closing(prepare(experiment, task)) as job:
+        with threads_for(task), closing(prepare(experiment, task).sharing()) as job:
             job.learner.train()
             parts = {"val": job.run.val, "test": job.task.test}
             splits = {name: job.observe(part).scores() for name, part in parts.items() if part}

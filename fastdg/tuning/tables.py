@@ -4,11 +4,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from fastdg._shared._text import as_csv, markdown, printable
+from fastdg._shared._text import as_csv, markdown, markdown_text, printable
 from fastdg.experiment.figures import figure, in_percent, signed
 from fastdg.learners.folds import FORWARD, HELD_OUT, IN_DOMAIN, ORACLE
 from fastdg.objectives import merit
 from fastdg.outputs import OutputFolder
+from fastdg.reading.task import TEST_INPUTS
 from fastdg.tuning.rules import LEVEL
 from fastdg.tuning.standings import MEAN
 
@@ -56,7 +57,10 @@ def write_tables(folder: OutputFolder, summary: Summary) -> None:
 
 
 def write_for_papers(folder: OutputFolder, tables: Mapping[str, Table]) -> None:
-    folder.write("compare.md", "\n".join(f"{caption}\n\n{markdown(table, Best)}" for caption, table in tables.items()))
+    folder.write(
+        "compare.md",
+        "\n".join(f"{markdown_text(caption)}\n\n{markdown(table, Best)}" for caption, table in tables.items()),
+    )
     folder.write("compare.tex", "\n".join(latex(caption, table) for caption, table in tables.items()))
 
 
@@ -132,11 +136,30 @@ def title_in_table(metric: str) -> str:
     return f"{words} in percent" if in_percent(metric) else words
 
 
+def alignment_of(summary: Summary) -> list[str]:
+    """Which methods saw the test inputs, and in which of several data sets."""
+    places: dict[str, list[str]] = {}
+    for place, one in (each := summary.get("data_sets", {"": summary})).items():
+        if one["aligned"]:
+            places.setdefault(", ".join(name_of(method, one) for method in one["aligned"]), []).append(place)
+    return [
+        f"{names} aligned to each held-out domain's unlabelled inputs"
+        + f" in {', '.join(some)}" * (len(some) < len(each))
+        for names, some in places.items()
+    ]
+
+
+def alignment_cell(method: str, summary: Summary) -> dict[str, str]:
+    """For a line of a CSV, which has that column only where some method is aligned."""
+    return {"unlabelled": TEST_INPUTS if method in summary["aligned"] else ""} if summary["aligned"] else {}
+
+
 def _protocol(summary: Summary) -> str:
+    aligned = "".join(f"; {text}" for text in alignment_of(summary))
     if not summary["trials"]:
-        return ""
+        return aligned
     warning = ", which chose on the test data" if summary["rule"] == ORACLE else ""
-    return f"; best of {summary['trials']} trial(s) by {summary['rule']} selection{warning}"
+    return f"; best of {summary['trials']} trial(s) by {summary['rule']} selection{warning}{aligned}"
 
 
 def _spread(cell: dict[str, Any], values: dict[str, Any], metric: str, seeds: int) -> str:
@@ -173,7 +196,8 @@ def _cell_records(summary: Summary) -> list[list[object]]:
             for metric, values in cell["test"].items():
                 record |= {f"{_heading(metric)}_{part}": values[part] for part in ("mean", "std")}
             errors = {f"{_heading(metric)}_error": values["error"] for metric, values in cell["test"].items()}
-            records.append(record | _beside_the_scores(summary, row["method"], column, cell) | errors)
+            record |= _beside_the_scores(summary, row["method"], column, cell) | errors
+            records.append(record | alignment_cell(row["method"], summary))
     return [list(records[0]), *(list(record.values()) for record in records)]
 
 
@@ -200,6 +224,7 @@ def _run_records(summary: Summary) -> list[list[object]]:
             **{_heading(metric): value for metric, value in run["test"].items()},
             **{key: run[key] for key in ("seconds", "search_seconds", "folder", "error")},
             "settings": " ".join(f"{key}={value}" for key, value in run["settings"].items()),
+            **alignment_cell(run["method"], summary),
         }
         for run in summary["runs"]
     ]

@@ -16,7 +16,7 @@ from fastdg.reading.colored import TAB10
 
 BLUE, RED, GREY = "#1f77b4", "#d62728", "#9aa5b1"
 LARGEST = 1e15  # leather cannot round the ticks of an axis that goes far beyond this.
-MOST_CHARACTERS = 28  # of a row's name
+MOST_CHARACTERS = 60  # of a row's name
 
 Point = tuple[float | None, float | None]  # A line breaks at (None, None).
 
@@ -88,7 +88,27 @@ def rows(spans: Mapping[str, Sequence[float]], marks: Mapping[str, float], axis:
     chart.add_series(
         leather.Series([(min(max(v, -LARGEST), LARGEST), height[k]) for k, v in marks.items()]), _Dots(BLUE, 5)
     )
-    return _svg(chart, 680, 130 + 26 * len(spans))
+    return _svg(chart, max(680, 450 + 8 * max(map(len, map(_cut, names.values())), default=0)), 130 + 26 * len(spans))
+
+
+def figure(panels: Sequence[tuple[Sequence[str], str]]) -> str:
+    """A file of its own: each chart below its lines of text. An empty chart had nothing to show."""
+    root, width, height = ElementTree.Element("svg", {"class": "fastdg"}), 680, 0
+    for lines, chart in panels:
+        for line in map(printable, filter(None, [*lines, "" if chart else "no method finished"])):
+            width, height = max(width, 20 + 7 * len(line)), height + 20
+            ElementTree.SubElement(root, "text", x="10", y=str(height)).text = line
+        if chart:
+            drawn = ElementTree.fromstring(chart)
+            ElementTree.SubElement(root, "g", transform=f"translate(0 {height})").extend(drawn)
+            width, height = max(width, int(drawn.attrib["width"])), height + int(drawn.attrib["viewBox"].split()[-1])
+    for text in root.iter("text"):
+        text.attrib |= {"font-family": "Helvetica, Arial, sans-serif", "font-size": "13", "fill": "#1d2430"}
+    for ground in root.iter("rect"):
+        ground.set("fill", "white")
+    size = {"viewBox": f"0 0 {width} {height + 5}", "width": str(width), "height": str(height + 5)}
+    root.attrib |= {"xmlns": "http://www.w3.org/2000/svg", **size}
+    return ElementTree.tostring(root, "unicode") + "\n"
 
 
 def _chart(xs: Iterable[float], ys: Iterable[float]) -> Any:
