@@ -3,6 +3,7 @@
 Rows are centred and divided by a `unit` that fits them to float16. Distances come from that copy, `z`. W needs the
 range of bfloat16, so it multiplies a bfloat16 copy, `y`, in which ones follow each row: `pulls`, W y, then ends with
 W's row sums. A `low`, unless None, holds what rounding left over. `facts` has the rows' squared norms, shares and ids.
+In one column every row has near copies, which products cannot tell apart. `line` then holds it in float32 to subtract.
 """
 
 from collections.abc import Iterator
@@ -84,7 +85,7 @@ def store_parts(high, low, x, i, j, stride):
 @triton.jit(do_not_specialize=["count", "surveys"])
 def centre_kernel(
     x, ids, mask, means, found, count, width, row_stride, stride, id_stride, surveys,
-    z, z_low, y, y_low, facts, stats, padded, depth, COLUMNS: tl.constexpr,
+    z, z_low, y, y_low, facts, stats, padded, depth, line, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """A program owns 8 rows, and writes their copies and facts. What takes no part has the share 0. Bound by memory."""
     i, place, present = tl.program_id(0) * 8, tl.arange(0, VALUES), tl.maximum(added(found + surveys, surveys), 1)
@@ -97,6 +98,8 @@ def centre_kernel(
         columns = k + tl.arange(0, COLUMNS).to(tl.int64)
         real, mean = live[:, None] & (columns < width), tl.load(means + columns, columns < width)
         values = tl.where(real, (tl.load(x + rows[:, None] * row_stride + columns * stride, real) - mean) / unit, 0)
+        if line is not None:
+            tl.store(line + rows, tl.sum(values, 1))
         store_parts(y, y_low, values, i, k, depth + COLUMNS)
         values = store_parts(z, z_low, values, i, k, depth)
         squares += values * values
@@ -142,7 +145,7 @@ def gaussians(distances, gammas, unit):
 @triton.jit
 def pairs_kernel(
     z, z_low, y, y_low, facts, stats, padded, depth, loss, gammas, close, out, out_low, top, left, height, span, stride,
-    LOADED: tl.constexpr, UNBIASED: tl.constexpr, NARROW: tl.constexpr,
+    line, LOADED: tl.constexpr, UNBIASED: tl.constexpr, NARROW: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """A program owns ROWS rows of a block, reads `span` others, and adds their part to the loss. Unless `out` is None,
@@ -159,19 +162,27 @@ def pairs_kernel(
     pull, value, weight = tl.zeros((ROWS, DEPTH), tl.float32), tl.zeros_like(own_norms), tl.zeros_like(own_norms)
     diagonal = 0 if NARROW else i // _wide.DIAGONAL * _wide.DIAGONAL  # Wide tiles right of this square count twice.
     for j in range(tl.maximum(start, diagonal), tl.minimum(start + span, padded), COLUMNS):
-        s = _wide.products(z, z_low, i, j, DEPTH if NARROW else depth, ROWS, COLUMNS, DEPTH, True)
-        columns = j + tl.arange(0, COLUMNS)
-        share, sizes = tl.load(shares + columns)[None, :], own_norms[:, None] + tl.load(facts + columns)[None, :]
-        equal = sizes - 2 * s <= close * sizes  # as far as the product can tell
-        kernel, slope = gaussians(tl.where(equal, 0, sizes - 2 * s), gammas, unit)
+        if line is None:
+            s = _wide.products(z, z_low, i, j, DEPTH if NARROW else depth, ROWS, COLUMNS, DEPTH, True)
+            columns = j + tl.arange(0, COLUMNS)
+            share, sizes = tl.load(shares + columns)[None, :], own_norms[:, None] + tl.load(facts + columns)[None, :]
+            equal = sizes - 2 * s <= close * sizes  # as far as the product can tell
+            kernel, slope = gaussians(tl.where(equal, 0, sizes - 2 * s), gammas, unit)
+        else:
+            columns = j + tl.arange(0, COLUMNS)
+            share, gaps = tl.load(shares + columns)[None, :], tl.load(line + columns) - tl.load(line + rows)[:, None]
+            equal = gaps == 0
+            kernel, slope = gaussians(gaps * gaps, gammas, unit)
         w = tl.where(own_ids[:, None] == tl.load(ids + columns)[None, :], share * (1 - one_domain), share * -one_domain)
         if UNBIASED:
             within = tl.where(rows[:, None] == columns[None, :], 0, (1 / (1 - own_shares))[:, None])
             w = tl.where(own_ids[:, None] == tl.load(ids + columns)[None, :], w * within, w)
-        terms = tl.sum(w * (kernel if z_low is None else kernel - usual), 1)
+        terms = tl.sum(w * (kernel if z_low is None and line is None else kernel - usual), 1)
         value += terms if NARROW else terms * tl.where(j < diagonal + _wide.DIAGONAL, 1, 2)
         w = tl.where(equal, 0, w * slope)
-        if out is not None and NARROW:
+        if out is not None and line is not None:
+            pull += tl.sum(w * gaps, 1)[:, None]
+        elif out is not None and NARROW:
             other = tl.load(block(z if alike else y, j, 0, DEPTH if alike else 2 * DEPTH, COLUMNS, DEPTH))
             low = other if y_low is None else tl.load(block(y_low, j, 0, 2 * DEPTH, COLUMNS, DEPTH))
             high = w.to(other.dtype)
@@ -209,8 +220,7 @@ def mmd(
     plan: Plan, x: Buffer, ids: Buffer, mask: Buffer | None, domains: int, gammas: Buffer | tuple[float, ...],
     relative: bool, unbiased: bool, need_grad: bool,
 ) -> None:  # fmt: skip
-    count, width = x.shape
-    split = x.dtype == torch.float32 and (not plan.tf32 or width == 1)  # In one column, every row has near copies.
+    (count, width), split = x.shape, x.dtype == torch.float32 and not plan.tf32
     table, length = (gammas, gammas.shape[0]) if isinstance(gammas, Buffer) else (None, 0)
     narrow, bfloat16 = width <= SWEEP[plan.hopper, split].depth, _launch.product_dtype(torch.bfloat16)
     columns = max(32, triton.next_power_of_2(width)) if narrow else _wide.PADDING
@@ -230,15 +240,15 @@ def mmd(
     y, pulls = parts(padded, depth + columns, kept=True), plan.kept(spans * need_grad * padded, depth + columns)
     out = (None, None) if not need_grad else (pulls, None) if narrow else parts(side, side)
     stats = plan.kept(VALUES.value + side // tile.rows * ceil_div(side, span))
-    found, facts = plan.scratch(4, surveys), plan.scratch(3, padded)
+    found, facts, line = plan.scratch(4, surveys), plan.scratch(3, padded), plan.scratch(padded) if width == 1 else None
     given = x, ids, mask, plan.scratch(surveys * 8), found, count, width, *x.strides, *ids.strides
     copies = *z, *y, facts, stats, padded, depth
     close = 2e-6 if split else max(2e-6, 1.5e-8 * depth)  # Tensor cores truncate, which shows in one long sum.
     plan.launch(survey_kernel, (surveys,), *given, domains, table, length, unbiased, STRETCH, num_warps=8)
-    plan.launch(centre_kernel, (padded // 8,), *given, surveys, *copies, columns)
+    plan.launch(centre_kernel, (padded // 8,), *given, surveys, *copies, line, columns)
     if relative:
         plan.launch(relative_kernel, (1,), found, surveys, facts, stats, padded)
-    switches = length, unbiased, narrow
+    switches = line, length, unbiased, narrow
     for part in _wide.blocks(range(padded), padded, side, True):
         grid, place = (part.height // tile.rows * ceil_div(part.length, span),), (*part[:3], span, side)
         plan.launch(pairs_kernel, grid, *copies, plan.loss, gammas, close, *out, *place, *switches, **tile.options())

@@ -95,10 +95,11 @@ def _implementation(backend: str) -> Callable[..., tuple[Tensor, Gradients]]:
 
 
 @cache
-def _switches(count: int, table: bool, mask: bool, relative: bool, unbiased: bool) -> tuple[str, ...]:
+def _switches(count: int, line: bool, table: bool, mask: bool, relative: bool, unbiased: bool) -> tuple[str, ...]:
     chosen = {
         f"{count} gammas": table or count != len(GAMMAS),
         "gammas in a tensor": table,
+        "one column": line,
         "mask": mask,
         "relative": relative,
         "unbiased": unbiased,
@@ -128,7 +129,7 @@ def _compute(
         loss, gradients = _compute(whole, need_grad, domains, gammas, num_domains, None, backend, None, *options)
         return loss, own_share(gradients, ranks, of_whole=True) if need_grad else gradients
     length = len(gammas if table is None else table)
-    switches = _switches(length, table is not None, mask is not None, relative, unbiased)
+    switches = _switches(length, features.shape[1] == 1, table is not None, mask is not None, relative, unbiased)
     backend = _backends.choose_for_loss("mmd", backend, features, switches)
     ids, count = _domains.positions(domains, num_domains, checked_later=backend == "triton")
     rates = tuple(gammas) if table is None else _from_table(table, backend)

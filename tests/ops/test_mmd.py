@@ -180,6 +180,12 @@ def test_near_copies(backend, device, d):
     check(backend, device, x, torch.arange(20) // 10, gammas=[1.0, 100.0])
 
 
+@each_backend
+def test_one_column_under_a_sharp_kernel(backend, device):
+    """Every row has near copies there."""
+    check(backend, device, 3 * randn(150, 1), randint(2, 150), gammas=[1.0, 1e4])
+
+
 def test_triton_scales_a_float16_gradient_before_rounding_it(device):
     x, domains = randn(20, 9).half().to(need("triton", device)).requires_grad_(), randint(3, 20)
     loss = mmd(x, domains.to(x.device), gammas=[1e-8], backend="triton")
