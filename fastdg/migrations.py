@@ -47,10 +47,10 @@ LATER_SETTINGS = {
         *AS_TODAY,
     ),
     "model": ("learner", "lora", "calibration", "threshold", "members", "weights", "overshoot", *FOREST.split()),
-    "method": ("candidates",),
+    "method": ("candidates", "matches"),
     "training": ("val_share", "steps"),
 }
-AFTER_50FE503 = ("overshoot", "candidates", "day_first", "encoding")  # Each is None by default.
+AFTER_50FE503 = ("overshoot", "candidates", "matches", "day_first", "encoding")  # Each is None by default.
 # By an encoder's kind: the fields that it has gained since, with the values that keep a stored model's answers.
 ENCODERS_OF_50FE503: dict[str, Values] = {
     "image": {"tiff_reader": "pillow"},

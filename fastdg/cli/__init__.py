@@ -21,6 +21,7 @@ COMMANDS = {
     "search": "try backbones, learners and methods on held-out training domains, and train the best",
     "adapt": "adapt a run's model to a new domain's own data, and estimate its score there",
     "compare": "train each method with each domain held out, and tabulate the accuracies",
+    "match": "run MatchDG's first phase alone, and write the matches",
     "embed": "write a backbone's features of a data set to an .npz",
     "export": "write a run's model as one ONNX or torch.export file, which runs without fastdg",
     "cache": "show or empty the cache of decoded images and features",

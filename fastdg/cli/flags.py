@@ -28,6 +28,7 @@ METAVARS = {
     "data.folder_levels": "domain|class|split|skip",
     "data.missing_values": "V",
     "data.text_encoder": "hf:NAME|none",
+    "settings.matches": "FILE",
     "model.lora": "RANK",
     "model.members": "JSON",
     "training.tag": "TEXT",

@@ -15,6 +15,7 @@ from fastdg._shared._text import printable
 from fastdg.cli import domainlab, summary
 from fastdg.cli.console import Parser, fail, note, say
 from fastdg.cli.flags import Flags
+from fastdg.experiment import Experiment
 from fastdg.experiment.applying import require_all_apply
 from fastdg.experiment.config import Config, layered, python_files, read_config, stored_config
 from fastdg.experiment.job import Job, prepare, runtime_for
@@ -24,6 +25,7 @@ from fastdg.train.checkpoint import RunFolder
 from fastdg.train.stopping import Terminated
 
 CONFIG_HELP = "a YAML file of settings, such as a run's config.yaml; flags override it"
+EPILOG = "DomainLab's flags, such as --te_d, --task, --trainer and --epos, are accepted too."
 NO_TEST_SET = "there is no test set; --test-domains holds some domains out for one"
 
 
@@ -36,37 +38,36 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     method = {"method": {"name": early.method}} if early.method else {}
     stored = stored_config(early.out) if early.resume else {}
     base = layered(stored, read_config(early.config) if early.config else {}, method)
-    announce_files(base, words)
-
-    flags = Flags(parser.prog, parser.description, parents=[_early_parser(parser.prog)])
-    flags.epilog = "DomainLab's flags, such as --te_d, --task, --trainer and --epos, are accepted too."
-    for title in ("data", "model", "training"):
-        flags.add_section(title)
-    flags.add_methods(kind := find_method(base["method"].get("name")))
-    domainlab.refuse_lacking(words, ours=flags.spelling.values())
-    given, own = flags.read(words)
-    experiment = flags.experiment(base, given)
-
-    require_all_apply(experiment)
+    experiment, unused = experiment_from(parser, _early_parser(parser.prog), base, words, epilog=EPILOG)
     ranks = runtime_for(experiment.training).ranks
     if early.out is not None:
         ranks.on_first(lambda: RunFolder.check(early.out, "run", early.resume))
     with closing(prepare(experiment, callbacks=[lambda record: say(summary.epoch(record))])) as job:
         job.open(out := early.out or ranks.on_first(lambda: _new_folder(job)), early.resume)
         if ranks.rank == 0:
-            note(
-                [
-                    *job.notes,
-                    *[NO_TEST_SET] * (not job.task.test),
-                    *(f"{flag} has no effect on {kind.flag}" for flag in own["unused"]),
-                ]
-            )
+            note([*job.notes, *[NO_TEST_SET] * (not job.task.test), *unused])
             say(summary.opening(job))
         results = finish(job, "train")
     if results is not None and ranks.rank == 0:
         say(f"\n{summary.closing(results)}\nwrote {printable(out)}")
         note(results["warnings"], "warning")
     return int(results is None)
+
+
+def experiment_from(
+    parser: argparse.ArgumentParser, early: Parser, base: Config, words: list[str], epilog: str | None = None
+) -> tuple[Experiment, list[str]]:
+    """The flags on top of `base`, and a note of each that has no effect."""
+    announce_files(base, words)
+    flags = Flags(parser.prog, parser.description, parents=[early])
+    flags.epilog = epilog
+    for title in ("data", "model", "training"):
+        flags.add_section(title)
+    flags.add_methods(kind := find_method(base["method"].get("name")))
+    domainlab.refuse_lacking(words, ours=flags.spelling.values())
+    given, own = flags.read(words)
+    require_all_apply(experiment := flags.experiment(base, given))
+    return experiment, [f"{flag} has no effect on {kind.flag}" for flag in own["unused"]]
 
 
 def _early_parser(prog: str) -> Parser:

@@ -54,6 +54,8 @@ class DomainDataset:
         positions: where in `x` each sample is.
     """
 
+    names: Any = None  # by position, what `predict` calls each sample of the user's file, if not its position
+
     def __init__(
         self,
         x: Any,

@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Sequence
+from numbers import Integral
 
 import torch
 from PIL import Image
@@ -22,7 +23,8 @@ def name_of(data: DomainDataset, sample: int) -> str:
         return str(paths[position]) if paths else f"image {position}"
     if data.collate is not None and isinstance(text := data.x[position], str):
         return text if len(text) <= MOST_CHARACTERS else f"{text[:MOST_CHARACTERS]}..."
-    return f"row {position}"
+    name = position if data.names is None else data.names[position]
+    return f"row {name}" if isinstance(name, Integral) else str(name)
 
 
 def holds_pictures(data: DomainDataset) -> bool:

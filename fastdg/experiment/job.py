@@ -15,7 +15,7 @@ from fastdg._shared._errors import InputError, as_input_errors
 from fastdg.data.dataset import DomainDataset
 from fastdg.data.decoded import file_digest
 from fastdg.data.runtime import Runtime, has_bfloat16
-from fastdg.encoding.encoder import Context
+from fastdg.encoding.encoder import Context, state_of
 from fastdg.encoding.kinds import Encoded, encoded
 from fastdg.experiment import recipes, tensorboard
 from fastdg.experiment.applying import OF_A_LOOP, what_applies
@@ -45,6 +45,7 @@ from fastdg.train.evaluation import Observed
 from fastdg.train.results import observed_splits, results_of
 from fastdg.train.run import Run
 from fastdg.train.settings import Settings
+from fastdg.train.sharing import SharedStages
 from fastdg.train.storage import model_bytes, python_files
 from fastdg.train.timing import advice
 from fastdg.train.trainer import Callback
@@ -71,6 +72,13 @@ class Job:
     @property
     def run(self) -> Run:
         return self.learner.run
+
+    def sharing(self) -> "Job":
+        """It takes its earlier stages from the cache, or leaves them there."""
+        trainer, cache = self.learner.trainer, Request(**self.experiment.data).the_cache
+        if trainer and cache and self.run.ranks.world == 1 and (later := trainer.method.later_settings()) is not None:
+            trainer.shared = SharedStages(cache, self.run, later, partial(state_of, self.task.encoder))
+        return self
 
     def open(self, path: Path, resume: bool) -> None:
         run = self.run
@@ -108,6 +116,7 @@ class Job:
             *_at_chance(self.observed.get("val"), results),
             *leak_warnings(results["columns"]),
             *_on_left_out(self.task),
+            *(trainer.method.context.warnings if trainer else ()),
             *advice(results["timing"]),
         ]
         shared.write(lambda folder: self._report(folder, results))
@@ -220,6 +229,8 @@ def prepare(experiment: Setup, task: Task | None = None, callbacks: Iterable[Cal
         learner.trainer.add_callbacks(callbacks)
     experiment = experiment.updated(training={"precision": run.config["precision"]})
     notes = task.notes + skipped_notes(task.skipped) + recipes.model_notes(model)
+    if learner.trainer is not None:
+        notes += learner.trainer.method.context.notes + learner.trainer.method.context.warnings
     if run.runtime.precision == torch.bfloat16 and not has_bfloat16(runtime.device):
         notes.append(f"{runtime.device} has no bfloat16 of its own, so this run is far slower than one in float32")
     if task.unlabelled and not given.method.aligns:

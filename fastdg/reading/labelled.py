@@ -44,7 +44,7 @@ def read_table(request: Request, opened: Table | None = None) -> Task:
     else:
         spelled = None if request.decimal or request.gaps else wanted + (request.categorical_columns or [])
         table = open_table(path, wanted + (request.feature_columns or []), request.encoding, spelled)
-    table = table.without_empty_rows()
+    every_line, table = table.lines, table.without_empty_rows()
     labels, roles, features = roles_of(table, request)
     if not len(table):
         raise InputError(f"{source} has a header and no rows")
@@ -84,6 +84,8 @@ def read_table(request: Request, opened: Table | None = None) -> Task:
         skipped["no target"] = [table.where(row) for row in np.flatnonzero(~keep).tolist()]
     objects = _objects(table[roles["object"]]) if "object" in roles else None
     data = DomainDataset(x, targets, domains, objects, objective=objective.name)
+    if len(table) < len(every_line):
+        data.names = every_line.searchsorted(table.lines)
     if repeated and request.group_repeats:
         data.units, data.units_bind_inner_folds = joined_units(repeated), request.find_ids == "evidence"
     if not objective.has_classes:

@@ -84,6 +84,8 @@ def fit(
         trainer = Trainer(run, method, callbacks)
         if new is not None and not method.aligns:
             warnings.warn(f"{method.flag} cannot use unlabelled data, and trains without it", UserWarning, stacklevel=2)
+        for message in trainer.method.context.warnings:
+            warnings.warn(message, UserWarning, stacklevel=2)
         if out is None:
             trainer.train()
         else:

@@ -71,6 +71,7 @@ class Loop:
                 self.settings.max_grad_norm,
                 skips_modules=stage.skips_modules,
                 search_for_unused=search_for_unused,
+                recorded_only=stage.recorded_only,
             )
             self.take_step = CapturedSteps(stage, method, self.stepper, list(self.optimizers.values()))
 
@@ -222,16 +223,18 @@ class LossLog:
 
     def __init__(self, first_step: int = 0, values: dict[str, list[float]] | None = None) -> None:
         self.first_step, self.values = first_step, values or {}
-        self.pending: defaultdict[str, list[Tensor]] = defaultdict(list)
+        self.pending: defaultdict[str, list[Any]] = defaultdict(list)
 
     def add(self, parts: list[dict[str, Tensor]]) -> None:
         for name, term in merged(parts).items():
-            self.pending[name].append(term)
+            # On the CPU, a small tensor kept from each step would pin the freed memory around it.
+            self.pending[name].append(float(term) if term.device.type == "cpu" else term)
 
     def read(self, ranks: Ranks) -> None:
         """Average over the ranks and wait for the device."""
         for name, values in self.pending.items():
-            self.values.setdefault(name, []).extend(ranks.mean(torch.stack(values).float()).tolist())
+            terms = torch.tensor(values) if isinstance(values[0], float) else torch.stack(values)
+            self.values.setdefault(name, []).extend(ranks.mean(terms.float()).tolist())
         self.pending.clear()
 
     def check(self, stage: str, patience: int) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import Field, FrozenInstanceError, dataclass, fields
+from dataclasses import Field, FrozenInstanceError, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -46,6 +46,7 @@ class Stage:
     take_step: Callable[[Step, Batch], None] = Step.update
     optimizers: Mapping[str, Iterable[nn.Parameter]] | None = None
     skips_modules: bool = False
+    recorded_only: tuple[str, ...] = ()
 
 
 @dataclass
@@ -57,6 +58,9 @@ class RunContext:
     data: DomainDataset
     folder: Path | None = None
     unlabelled: DomainDataset | None = None  # inputs of the new domain, for a method that `aligns`
+    given: DomainDataset | None = None  # the data before its validation split, with its labels unscaled
+    notes: list[str] = field(default_factory=list)  # which `setup` leaves for a command to print
+    warnings: list[str] = field(default_factory=list)  # the same, for Python too and for the results
 
     def infer(self, module: nn.Module) -> Iterator[Tensor]:
         """In eval mode and by batch, the outputs for the training samples in `runtime.ranks.share(len(data))`."""
@@ -84,6 +88,7 @@ class Method:
     objectives: ClassVar[tuple[str, ...]] = tuple(OBJECTIVES)  # those that it can serve
     balances_domains: ClassVar[bool] = False  # Batches take equally, and at least two samples, from several domains.
     aligns: ClassVar[bool] = False  # It uses a new domain's unlabelled inputs, where a run has some.
+    recorded_only: ClassVar[tuple[str, ...]] = ()  # Those of `losses`' entries that are no part of the loss.
 
     if TYPE_CHECKING:
         model: ClassVar[Classifier]
@@ -166,6 +171,18 @@ class Method:
     def earlier_stages(self) -> list[Stage]:
         return []
 
+    def later_settings(self) -> tuple[str, ...] | None:
+        """Where runs may share the earlier stages, which leave only `state`: the settings that those never read."""
+        return None
+
+    def setting_digests(self) -> dict[str, str]:
+        """By name, of the contents of each setting that is a file or an array. They are part of "the same run"."""
+        return {}
+
+    def output_files(self) -> dict[str, Callable[..., None]]:
+        """Further files for the run's folder, each with a function that writes it to a stream. Every rank calls it."""
+        return {}
+
     def balances_classes(self) -> bool:
         """Whether the model learns as if all classes were equally common, so that a rare one needs no further help."""
         return False
@@ -239,7 +256,7 @@ def stages_of(method: Method) -> list[Stage]:
         if clash := terms.keys() & outputs.losses.keys():
             raise InputError(f"the model and the method both have a loss term named {min(clash)!r}")
         if model.task_weight != 1:
-            terms = {name: model.task_weight * term for name, term in terms.items()}
+            terms = {k: term if k in method.recorded_only else model.task_weight * term for k, term in terms.items()}
         return terms | {name: batch.mean(term * batch.count) for name, term in outputs.losses.items()}
 
     parts = {k: v for k, v in vars(method).items() if isinstance(v, nn.Module | nn.Parameter) and k[0] != "_"}
@@ -254,6 +271,7 @@ def stages_of(method: Method) -> list[Stage]:
         take_step=method.take_step,
         optimizers=method.optimizers(),
         skips_modules=method.skips_modules(),
+        recorded_only=method.recorded_only,
     )
     return [*method.earlier_stages(), main]
 

@@ -51,6 +51,7 @@ class Run:
             raise InputError("the model has no parameters to train")
         runtime = replace(runtime.suited_to(model.featurizer, data), micro_batch=settings.micro_batch)
         self.model, self.runtime, self.ranks = model.to(runtime.device), runtime, runtime.ranks
+        self.given = data
         self.unlabelled = unlabelled if method.aligns else None
         self.kernel_checks: dict[str, str] = {}
         self.timing = Timing()
@@ -68,7 +69,7 @@ class Run:
             if self.ranks.world > 1:
                 thinned = self.data.subset(torch.arange(0, len(self.data), 1 + len(self.data) // COMPARED_BY_RANKS))
                 digests = identity.of_data(self._parts(), inputs=False) | identity.of_data({"sampled": thinned})
-                first, *others = self.ranks.gather(self.chosen | identity.of_layers(model) | digests)
+                first, *others = self.ranks.gather(self.chosen | self.contents | identity.of_layers(model) | digests)
                 for rank, other in enumerate(others, 1):
                     identity.require_same(other, first, f"rank {rank}")
                 self.ranks.copy_first(model)
@@ -86,6 +87,9 @@ class Run:
         }
         keys = {f.name: f"method.{f.name}" if f.name in ("method", *common) else f.name for f in fields(method)}
         self.config = {"method": method.flag, **{key: getattr(method, name) for name, key in keys.items()}, **common}
+        contents = method.setting_digests()
+        self.config |= {keys[name]: "given" for name in contents}
+        self.contents = {f"the contents of {name}": value for name, value in contents.items()}
         self.chosen = plain({k: v for k, v in self.config.items() if k not in identity.INCIDENTAL or k not in common})
         self.defaults = plain(
             {keys[name]: value for name, value in defaults_of(method).items()} | defaults_of(Settings)
@@ -97,7 +101,8 @@ class Run:
     @cached_property
     def digests(self) -> identity.Identity:
         """With the settings that were `chosen`, they are the run's identity."""
-        return identity.of_layers(self.model) | (self.digests_of_inputs or partial(identity.of_data, self._parts()))()
+        inputs = (self.digests_of_inputs or partial(identity.of_data, self._parts()))()
+        return identity.of_layers(self.model) | inputs | self.contents
 
     def require_continues(self, saved: identity.Identity, where: str) -> None:
         """A setting that `saved` lacks had its default there."""

@@ -55,7 +55,9 @@ class Step:
         *,
         skips_modules: bool,
         search_for_unused: bool,
+        recorded_only: tuple[str, ...] = (),
     ) -> None:
+        self._recorded_only = recorded_only
         self._trained, self._optimizers = trained, optimizers
         self._runtime, self._max_grad_norm = runtime, max_grad_norm
         self._parameters = {k: [p for g in v.param_groups for p in g["params"]] for k, v in optimizers.items()}
@@ -170,7 +172,7 @@ class Step:
         _private.foreach_copy_(gradients, self._over_ranks(gradients))
 
     def _logged_sum(self, terms: Terms) -> Tensor:
-        first, *others = terms.values()
+        first, *others = (term for name, term in terms.items() if name not in self._recorded_only)
         loss = sum(others, first)
         self.logged.append({name: term.detach() for name, term in (*terms.items(), ("loss", loss))})
         return loss

@@ -18,12 +18,13 @@ from fastdg.models import Classifier
 from fastdg.models.averaging import SWAD, TailAverage
 from fastdg.models.speed import plain_convolutions, set_layout, takes_channels_last
 from fastdg.outputs import RESULTS, read_json
-from fastdg.train.checkpoint import SharedFolder, read_checkpoint
+from fastdg.train.checkpoint import RunFolder, SharedFolder, read_checkpoint
 from fastdg.train.head import check_head, start_head
 from fastdg.train.loop import Loop, leaves_parameters_unused
 from fastdg.train.method import Method, RunContext, stages_of, start
 from fastdg.train.run import Run
 from fastdg.train.selection import Record
+from fastdg.train.sharing import SharedStages
 from fastdg.train.stopping import Alarm, Terminated
 
 Callback = Callable[[Record], object]
@@ -40,6 +41,7 @@ class Trainer:
         self.history: list[Record] = []
         self.best: Record | None = None
         self.folder: SharedFolder | None = None
+        self.shared: SharedStages | None = None
         self.captured: dict[str, dict[str, Any]] = {}  # by stage
         self.compiled: dict[str, str] = {}  # for each stage, "yes" or why not
 
@@ -48,7 +50,8 @@ class Trainer:
             run.selection.check_support(model)
             if settings.fit_head:
                 check_head(model, run.data)
-            self.method = start(method, model, RunContext(settings, runtime, run.rows, unlabelled=run.unlabelled))
+            context = RunContext(settings, runtime, run.rows, unlabelled=run.unlabelled, given=run.given)
+            self.method = start(method, model, context)
             self.stages = deque(stages_of(self.method))
             if settings.micro_batch:
                 require_divisible(run.data)
@@ -108,15 +111,17 @@ class Trainer:
         if saved["identity"]["epochs"] < self.settings.epochs:  # It is no longer finished.
             shared.write(lambda folder: folder.remove(RESULTS))
 
-    def train(self) -> None:
+    def train(self, earlier_only: bool = False) -> None:
         """Train every stage. However that ends, the model has the best weights so far."""
         try:
             with self.timing.of("warming_up"):
                 self.run.prepare_device(self.method.ops())
-            if self.settings.fit_head and self.loop is None:  # A resumed run has its head.
+            if self.settings.fit_head and self.loop is None and not earlier_only:  # A resumed run has its head.
                 start_head(self.run, self.method.data)
             with nullcontext() if self.folder is None else self.alarm.listening(self.ranks):
-                self._train_stages()
+                if self.shared is not None and self.loop is None and len(self.stages) > 1:
+                    self._share_earlier_stages(self.shared)
+                self._train_stages(leaving=int(earlier_only))
         except torch.OutOfMemoryError as error:
             advice = "--micro-batch N (micro_batch=N) bounds the inputs in the network at once, with the same gradient"
             raise torch.OutOfMemoryError(f"{self.run.runtime.device} is out of memory; {advice}") from error
@@ -126,9 +131,36 @@ class Trainer:
             self.model.load_state_dict(self.best_weights)
         with self.run.runtime.seeded(self.settings.seed, "after training"):
             self.method.after_training()
+        if self.folder is not None:
+            for name, write in self.files().items():
+                self.folder.write(partial(RunFolder.write_from, name=name, write=write))
 
-    def _train_stages(self) -> None:
-        while self.loop or self.stages:
+    def files(self) -> dict[str, Callable[..., None]]:
+        with self.run.runtime.seeded(self.settings.seed, "files"), self.timing.of("evaluation"):
+            return self.method.output_files()
+
+    def _share_earlier_stages(self, shared: SharedStages) -> None:
+        left: dict[str, Any] = {"state": self.method.state, "backends": _backends.used}
+        left |= {"compiled": self.compiled, "captured": self.captured}
+        if (found := shared.load()) is None:
+            started = time.monotonic() - self.timing.parts["warming_up"]
+            self._train_stages(leaving=1)
+            seconds = time.monotonic() - self.timing.parts["warming_up"] - started
+            about = {"history": self.history, "seconds": seconds}
+            return shared.save({name: dict(values) for name, values in left.items()} | about)
+        for name, values in left.items():
+            values.update(found[name])
+        self.position, self.stages, self.history = len(self.stages) - 1, deque([self.stages[-1]]), found["history"]
+        self.timing.parts["borrowed"] += found["seconds"]
+        for record in self.history:
+            self._tell(record)
+
+    def _tell(self, record: Record) -> None:
+        for callback in self.callbacks if self.ranks.rank == 0 else ():
+            callback(copy.deepcopy(record))
+
+    def _train_stages(self, leaving: int) -> None:
+        while self.loop or len(self.stages) > leaving:
             if self.loop is None:
                 self.loop = self._next_loop()
                 self.loop.begin()
@@ -179,8 +211,7 @@ class Trainer:
         self._save(loop)
         if self.folder is not None:
             self.folder.write(lambda folder: folder.write_history(self.history))
-        for callback in self.callbacks if self.ranks.rank == 0 else ():
-            callback(copy.deepcopy(record))
+        self._tell(record)
         if self.folder is not None and self.alarm.ask(self.settings.checkpoint_minutes)[1]:
             raise Terminated
 

@@ -114,7 +114,8 @@ class TrialWork:
             write_answers(self.answers, held)
 
     def _learner(self, part: Encoded) -> Learner:
-        learner = prepare(self.experiment.updated(training={"tensorboard": False, "select": self.metric}), part).learner
+        experiment = self.experiment.updated(training={"tensorboard": False, "select": self.metric})
+        learner = prepare(experiment, part).sharing().learner
         learner.watch, epochs = self._check_time, learner.run.settings.epochs
         if learner.trainer is not None:
             learner.trainer.callbacks.append(self._watcher(math.ceil(epochs / 2) if epochs > 1 else 0))

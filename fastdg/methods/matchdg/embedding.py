@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastdg._shared._ranks import summed
 from fastdg.train.method import RunContext
 
-HOST_GIB = 1.0
+HOST_GIB, NUMBERS_AT_ONCE = 1.0, 1 << 21
 GPU_SHARE = 1 / 8  # of the card's memory, and not of what is free: a resumed run must choose as the first did
 
 
@@ -50,6 +51,23 @@ def embed(featurizer: nn.Module, strata: Tensor, context: RunContext) -> Embeddi
     strata, domains = (column[share].to(features.device) for column in (strata, data.domains))
     where = {"group": runtime.ranks.group, "device": runtime.device}
     return Embedding(features, strata, domains, where, None if fits and runtime.ranks.world == 1 else memory_gib)
+
+
+def distances_from(bases: Tensor, table: Tensor, features: Tensor, context: RunContext) -> Tensor:
+    """`[rows, K]`: one minus the cosine with the sample in each row's column of `bases`, and 0 in a gap."""
+    ranks, result = context.runtime.ranks, torch.empty(table.shape)
+    first, step = ranks.span(len(context.data)).start, max(1, NUMBERS_AT_ONCE // (table.shape[1] * features.shape[1]))
+    for rows, base, out in zip(table.split(step), bases.split(step), result.split(step), strict=True):
+        places = rows.to(features.device) - first
+        if ranks.group is None:
+            some = features[places].float()
+        else:  # Each rank fills in its own samples.
+            own, some = (places >= 0) & (places < len(features)), features.new_zeros(*rows.shape, features.shape[1])
+            some[own] = features[places[own]]
+            some = summed(some.to(context.runtime.device, torch.float32), ranks.group)
+        some -= some.take_along_dim(base.to(some.device)[..., None], 1)
+        out.copy_(some.square_().sum(2) / 2).masked_fill_(rows < 0, 0)
+    return result
 
 
 def _half_precision(shape: tuple[int, int], in_memory: bool, folder: Path | None) -> Tensor:

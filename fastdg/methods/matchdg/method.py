@@ -1,19 +1,25 @@
 """The two phases."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from importlib import import_module
+from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fastdg import match_balanced, match_distance, match_infonce, match_nearest, match_objects, match_random, setting
+from fastdg._shared._digest import digest
 from fastdg._shared._errors import InputError
 from fastdg._shared._random import generator_for
+from fastdg.data.decoded import file_digest
 from fastdg.data.sampling import Steps, in_batches
 from fastdg.matching.nearest import check_approximate
-from fastdg.methods.matchdg.embedding import embed
+from fastdg.methods.matchdg.embedding import Embedding, distances_from, embed
 from fastdg.methods.matchdg.overlap import base_columns, match_measures
 from fastdg.methods.matchdg.rows import (
     WIDEST_ROW,
@@ -26,6 +32,7 @@ from fastdg.methods.matchdg.rows import (
     rows_within,
 )
 from fastdg.models import Outputs
+from fastdg.outputs import MATCHES
 from fastdg.train import Batch, Method, Stage
 
 PENALTY, LARGEST_TERM = 0.1, 0.2  # The default weight, which is lowered on any step where the term would be larger.
@@ -36,7 +43,8 @@ class MatchDG(Method, flag="matchdg"):
 
     Phase 1 trains a copy of the featurizer contrastively, and re-matches as it goes. Phase 2 fixes the last table and
     trains the model from its initial weights. `random` and `objects` matching skip phase 1: they are the paper's
-    RandMatch and PerfMatch. A batch's size counts matched rows.
+    RandMatch and PerfMatch. So does `matches`: a file of them, or integers `[rows, K]` that index the data
+    which `fit` is given, with -1 for a gap. A batch's size counts matched rows.
     """
 
     matching: Literal["nearest", "random", "balanced", "objects"] = setting(
@@ -55,14 +63,36 @@ class MatchDG(Method, flag="matchdg"):
     metric: Literal["sqeuclidean", "l1", "cosine"] = setting("sqeuclidean", "that distance")
     approximate: bool = setting(False, "search large groups on FAISS IVF indexes")
     candidates: int | None = setting(None, "keep this many nearest matches, and draw one at each step", at_least=1)
+    matches: str | os.PathLike[str] | Tensor | np.ndarray | None = setting(
+        None, "train on the matches in this .parquet or .csv, and skip phase 1"
+    )
 
     objectives = ("classification", "regression", "multilabel")
+    recorded_only = ("mean_distance", "distance_weight")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("approximate", "candidates"):
             if getattr(self, name) and self.matching != "nearest":
                 raise InputError(f"{name} applies to nearest matching, not {self.matching}")
+            if getattr(self, name) and self.matches is not None:
+                raise InputError(f"{name} applies to phase 1, which given matches skip")
+
+    def setting_digests(self) -> dict[str, str]:
+        if self.matches is None:
+            return {}
+        if not isinstance(self.matches, str | os.PathLike):
+            return {"matches": digest(_files().checked(self.matches))}
+        if not (path := Path(self.matches).expanduser()).is_file():
+            raise FileNotFoundError(f"the file of matches {path} does not exist")
+        return {"matches": digest(file_digest(str(path)))}
+
+    def later_settings(self) -> tuple[str, ...] | None:
+        """A subclass may read any setting in phase 1."""
+        return ("penalty", "penalty_on", "metric") if type(self) is MatchDG else None
+
+    def _skips_phase_1(self) -> bool:
+        return self.matches is not None or self.matching in ("random", "objects")
 
     def setup(self) -> None:
         data = self.data
@@ -74,7 +104,10 @@ class MatchDG(Method, flag="matchdg"):
             except RuntimeError as error:
                 raise InputError(str(error)) from error
         strata, self.width = data.strata, WIDEST_ROW if len(domains) > WIDEST_ROW else None
-        if self.matching == "objects":
+        self.in_view: list[str] = []
+        if self.matches is not None:
+            table, self.in_view = _files().read(self.matches, self.context)
+        elif self.matching == "objects":
             if data.objects is None:
                 raise InputError("matching by objects needs each sample's object, and this data has none")
             table = match_objects(data.objects, data.domains, width=self.width)
@@ -89,13 +122,13 @@ class MatchDG(Method, flag="matchdg"):
         self.state["table"] = table
 
     def ops(self) -> tuple[str, ...]:
-        if self.matching in ("random", "objects"):
+        if self._skips_phase_1():
             return ("match_distance",)
         return "match_infonce", f"match_{self.matching}", "match_distance"
 
     def earlier_stages(self) -> list[Stage]:
         """Phase 1, whose only product is the table."""
-        if self.matching in ("random", "objects"):
+        if self._skips_phase_1():
             return []
         featurizer = copy.deepcopy(self.model.featurizer)
         if self.contrastive_epochs and not any(p.requires_grad for p in featurizer.parameters()):
@@ -143,15 +176,21 @@ class MatchDG(Method, flag="matchdg"):
 
     def _match_if_due(self, featurizer: nn.Module, done: int) -> dict[str, float]:
         if done == self.contrastive_epochs or (done > 0 and done % self.match_every == 0):
-            table = self._match(featurizer).cpu()
+            table = self._match(embedding := embed(featurizer, self.strata, self.context)).cpu()
             if self.candidates:
                 candidates, table = table, table[..., 0].clone()
                 self.state["candidates"] = around_base(candidates, base_columns(table, self.data, self.strata))
             self.state["table"] = table
+            if done == self.contrastive_epochs:
+                self._measure(embedding)
         return self.between_epochs(done)
 
-    def _match(self, featurizer: nn.Module) -> Tensor:
-        features, strata, domains, where, memory_gib = embed(featurizer, self.strata, self.context)
+    def _measure(self, embedding: Embedding) -> None:
+        bases = base_columns(table := self.state["table"], self.data, self.strata)
+        self.state["distances"] = distances_from(bases, table, embedding.features, self.context)
+
+    def _match(self, embedding: Embedding) -> Tensor:
+        features, strata, domains, where, memory_gib = embedding
         where |= {"memory_gib": memory_gib, "width": self.width}
         if self.matching == "balanced":
             return match_balanced(features, strata, domains, **where)
@@ -186,7 +225,9 @@ class MatchDG(Method, flag="matchdg"):
         weight: float | Tensor | None = self.penalty
         if weight is None:  # A ResNet's distances are in the hundreds, and at a fixed weight drown the other term.
             weight = (LARGEST_TERM / distance.detach()).clamp(max=PENALTY)
-        return super().losses(batch, outputs) | {"match_distance": weight * batch.progress * distance}
+        weight = weight * batch.progress
+        recorded = {"mean_distance": distance.detach(), "distance_weight": weight * torch.ones_like(distance)}
+        return super().losses(batch, outputs) | {"match_distance": weight * distance} | recorded
 
     def between_epochs(self, done: int) -> dict[str, float]:
         recall = {"match_recall": float(self.state["recall"])} if "recall" in self.state else {}
@@ -195,14 +236,20 @@ class MatchDG(Method, flag="matchdg"):
     def results(self, record: dict[str, Any]) -> dict[str, Any]:
         return {key: record[key] for key in ("match_overlap", "match_recall") if key in record}
 
-    def report(self, preprocessing: Mapping[str, Any]) -> dict[str, list[str]]:
-        from fastdg.methods.matchdg.report import (
-            matched_rows,
-        )  # `fit` writes no report, and need not load its libraries.
+    def output_files(self) -> dict[str, Callable[..., None]]:
+        if "distances" not in self.state:  # There was no phase 1 to measure them in.
+            self._measure(embed(self.model.featurizer, self.strata, self.context))
+        data, given = self.data, self.context.given
+        if given is not None and data.goal.has_units:
+            data = given.at_positions(data.positions)
+        in_view = sorted({*self.in_view, *map(str, data.present_domains())})
+        return {MATCHES: partial(_files().write, self.state["table"], self.state["distances"], data, in_view)}
 
-        return {
-            "Matched rows": [*matched_rows(self.state["table"], self.data, self.strata, preprocessing.get("pixel_max"))]
-        }
+    def report(self, preprocessing: Mapping[str, Any]) -> dict[str, list[str]]:
+        from fastdg.methods.matchdg.report import matched_rows  # `fit` need not load its libraries.
+
+        about = self.state["table"], self.state["distances"], self.data, self.strata
+        return {"Matched rows": [*matched_rows(*about, preprocessing.get("pixel_max"))]}
 
     def _draw(self, samples: Tensor, rows: Tensor) -> MatchedDraw:
         return MatchedDraw(samples, rows, self.strata[rows.amax(1)])
@@ -210,3 +257,8 @@ class MatchDG(Method, flag="matchdg"):
     def _rows_of(self, batch: Batch) -> dict[str, Any]:
         group = None if batch.group is None else batch.group_of([len(share.rows) for share in batch.shares])
         return {"mask": batch.extras["mask"], "group": group}
+
+
+def _files() -> Any:
+    """It loads pyarrow, which a run without files does not need."""
+    return import_module("fastdg.methods.matchdg.files")
