@@ -176,10 +176,10 @@ def contrast(
         w_low = plan.scratch(*sides, dtype=torch.float16) if split else None
         for part in _wide.blocks(rows, columns, _wide.SIDE, symmetric):
             where = w, w_low, part.top, part.left, sides[1], padded, width, kind, symmetric
-            if not few:
+            if not few:  # With 128 registers, two programs fit.
                 plan.launch(
                     weights_kernel, (part.height // wide.rows, part.length // wide.columns), *pairs, stats, *where,
-                    long, **wide.options(), maxnreg=128 if plan.hopper and bounded and not long else None,  # Two programs then fit.
+                    long, **wide.options(), maxnreg=128 if plan.hopper and bounded and not long else None,
                 )  # fmt: skip
             tile = STORED if few else small
             plan.launch(
