@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import resource
 import shutil
 import tarfile
@@ -10,6 +11,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -46,18 +49,24 @@ def cpu_seconds() -> float:
     return time.process_time() + children.ru_utime + children.ru_stime
 
 
-def seconds(source: Path, cache: Path) -> tuple[float, float]:
-    """Of CPU: from the files into an empty cache, and for a pass that decodes each as it is asked for."""
-    shutil.rmtree(cache, ignore_errors=True)
+def one_pass(source: Path, **options: Any) -> float:
+    """Seconds of CPU from the data's path to the last batch of a shuffled pass."""
     started = cpu_seconds()
-    fastdg.read_data(source, image_size=SIZE, cache_dir=str(cache))
-    first = cpu_seconds() - started
-    data = fastdg.read_data(source, image_size=SIZE, cache=False, check_inputs=False).train
+    data = fastdg.read_data(source, image_size=SIZE, **options).train
     shuffled = data.subset(torch.randperm(len(data), generator=torch.Generator().manual_seed(0)))
-    started = cpu_seconds()
-    for _ in Loader(workers=0).in_order(shuffled, 64):
-        pass
-    return first, cpu_seconds() - started
+    if sum(map(len, Loader(workers=0).in_order(shuffled, 64))) != SHARDS * EACH:
+        raise RuntimeError(f"some images of {source} did not arrive")
+    return cpu_seconds() - started
+
+
+def seconds(source: Path, cache: Path) -> tuple[float, float]:
+    """With an empty cache, and then with the index alone, as where the decoded images do not fit."""
+    shutil.rmtree(cache, ignore_errors=True)
+    options = {"cache_dir": str(cache), "check_inputs": False}
+    first = one_pass(source, **options)
+    shutil.rmtree(next(cache.glob("images-*.fastdg")))
+    with mock.patch.dict(os.environ, FASTDG_CACHE_GB="0.01"):
+        return first, one_pass(source, **options)
 
 
 def tars() -> Iterator[Line]:
@@ -68,7 +77,7 @@ def tars() -> Iterator[Line]:
         for repeat in range(REPEATS):
             for side in sorted(found, reverse=repeat % 2 == 1):
                 found[side].append(seconds(folder / side, folder / "cache"))
-    for place, how in enumerate(("indexed and decoded into an empty cache", "at random, with no cache")):
+    for place, how in enumerate(("indexed and decoded into an empty cache", "decoded at random, once indexed")):
         ours, theirs = (median(pair[place] for pair in pairs) for pairs in found.values())
         work = f"{SHARDS * EACH:,} JPEGs of {SIDE} px in tar shards, {how}"
         yield Line(work, ours, "Loose files", theirs, "s of CPU", at_most=1 / 0.9, detail=found)
