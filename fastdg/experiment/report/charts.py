@@ -105,7 +105,7 @@ def figure(panels: Sequence[tuple[Sequence[str], str]]) -> str:
     for text in root.iter("text"):
         text.attrib |= {"font-family": "Helvetica, Arial, sans-serif", "font-size": "13", "fill": "#1d2430"}
     for ground in root.iter("rect"):
-        ground.set("fill", "white")
+        ground.set("fill", "none")
     size = {"viewBox": f"0 0 {width} {height + 5}", "width": str(width), "height": str(height + 5)}
     root.attrib |= {"xmlns": "http://www.w3.org/2000/svg", **size}
     return ElementTree.tostring(root, "unicode") + "\n"
