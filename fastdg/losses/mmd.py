@@ -8,11 +8,11 @@ A sample's gradient is `8 / (K - 1) * sum of W (x' - x)`, with `W = -w k'(d)`.
 Unbiased, a sample's `w` with itself is 0, and that with the rest of its domain is divided by `1 - u`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 
-import torch
 from torch import Tensor
 
 from fastdg._shared import _backends, _checks, _private, _ranks
@@ -48,14 +48,15 @@ def mmd(
     features, mask = _entries.checked(features, mask)
     domains = _checks.ids("domains", domains, features)
     checked, sizes = check_options(gammas, num_domains, backend), _ranks.sizes_of(group, features)
-    if features.dim() > 2:
+    if features.ndim > 2:
         sizes = sizes and [size * features.shape[1] for size in sizes]
         features, domains, mask = _entries.flattened(features, domains, mask)
     table = None
-    if isinstance(checked, Tensor):
+    if not isinstance(checked, list):
         _checks.same_device("gammas", checked, features)
         checked, table = [], checked
-    options = table, mask, bool(relative), bool(unbiased)
+    is_plain = table is None and mask is None and not relative and not unbiased  # Each argument costs the host time.
+    options = () if is_plain else (table, mask, bool(relative), bool(unbiased))
     return _mmd(features, domains, checked, num_domains, _ranks.name_of(group), backend, sizes, *options)
 
 
@@ -81,7 +82,9 @@ def check_options(
 def _from_table(table: Tensor, backend: str) -> Tensor | tuple[float, ...]:
     """A tensor of gammas as the back end takes it. On a GPU, Triton's first kernel checks the values."""
     if not table.is_cuda:
-        values = tuple(_checks.positive("each of gammas", gamma) for gamma in table.tolist())
+        values = tuple(table.tolist())
+        if not all(0 < gamma < math.inf for gamma in values):
+            raise ValueError(f"each of gammas must be positive and finite, got {list(values)}")
         return table.contiguous() if backend == "triton" else values
     if backend != "triton":
         _private.assert_async(((table > 0) & table.isfinite()).all(), "each of gammas must be positive and finite")
@@ -124,8 +127,8 @@ def _compute(
     """`table`, if given, holds the gammas."""
     if group is not None:  # Every rank computes the whole, and keeps its own rows' gradient.
         ranks = _ranks.Shares(features, _ranks.named(group), sizes)
-        whole, domains = torch.cat(ranks.parts(features)), torch.cat(ranks.parts(domains))
-        options = table, None if mask is None else torch.cat(ranks.parts(mask)), relative, unbiased
+        domains, mask = _entries.joined(ranks.in_order, features, domains, mask)
+        whole, options = ranks.in_order(features), (table, mask, relative, unbiased)
         loss, gradients = _compute(whole, need_grad, domains, gammas, num_domains, None, backend, None, *options)
         return loss, own_share(gradients, ranks, of_whole=True) if need_grad else gradients
     length = len(gammas if table is None else table)
