@@ -16,6 +16,11 @@ MOST_CLASSES = 50  # that a column of whole numbers is taken for, where no objec
 
 def encode_names(argument: str, values: Any, length: int) -> tuple[list[Name], Tensor]:
     """The distinct values, ascending, and each sample's position among them."""
+    if type(values) is list and len(values) == length and set(map(type, values)) == {str}:
+        distinct = [*set(values)]  # An array of them all would give each the width of the longest.
+        found, places = encode_names(argument, np.array(distinct), len(distinct))
+        place_of = dict(zip(distinct, places.tolist(), strict=True))
+        return found, torch.from_numpy(np.fromiter(map(place_of.__getitem__, values), np.int64, length))
     column = _array(argument, values)
     if column.shape != (length,):
         raise InputError(f"{argument} must have one value for each of {length} samples, got shape {column.shape}")
@@ -31,8 +36,8 @@ def encode_names(argument: str, values: Any, length: int) -> tuple[list[Name], T
     if length and column.dtype.kind not in "iuU":
         hint = '; to predict numbers, give objective="regression"' if argument == "labels" else ""
         raise TypeError(f"{argument} must be all integers or all names, got {column.dtype}{hint}")
-    names, ids = np.unique(column, return_inverse=True)
-    return names.tolist(), torch.from_numpy(ids.astype(np.int64))
+    names = np.unique(column)
+    return names.tolist(), torch.from_numpy(names.searchsorted(column).astype(np.int64, copy=False))
 
 
 def _are_whole(values: np.ndarray) -> bool:

@@ -59,19 +59,23 @@ def open_shards(path: Path, cache: Cache | None) -> Table:
             columns.append(Column(header.strip(), Vectors(maps, f"{origin} {header}", rows, dtype)[:]))
         else:
             pieces = [others.select([header]) for others, _ in converted]
-            columns.append(_column(pa.concat_tables(pieces, promote_options="permissive")))
+            columns.append(column_of(header, pa.concat_tables(pieces, promote_options="permissive")[0]))
     for header, values in said_by_paths(path, shards).items():
         if key_of(header) not in map(key_of, headers):
-            columns.append(_column(pa.table({header: values})).at(np.repeat(np.arange(len(shards)), counts)))
+            columns.append(column_of(header, pa.chunked_array([values])).at(np.repeat(range(len(shards)), counts)))
     pa.default_memory_pool().release_unused()
     starts = dict(zip(np.cumsum([0, *counts]).tolist(), map(str, shards), strict=False))
     return Table(path.name, columns, rows + 1, notes=notes, shards=starts)
 
 
-def _column(table: Any) -> Column:
-    """Equal strings share one object."""
-    frame = table.to_pandas(integer_object_nulls=True, strings_to_categorical=True, ignore_metadata=True)
-    return from_frame(frame, "").columns[0]
+def column_of(header: str, values: Any) -> Column:
+    """From a chunked array of Arrow's. Equal strings share one object."""
+    import pyarrow as pa
+
+    if _kind(values.type) != "strings":
+        return from_frame(pa.table({header: values}), "").columns[0]
+    coded = values.cast(pa.large_string()).combine_chunks().dictionary_encode("encode")
+    return from_frame(pa.table({header: coded.dictionary}), "").columns[0].at(coded.indices.to_numpy())
 
 
 def _kind(of: Any) -> str | None:
