@@ -128,7 +128,7 @@ def relative_kernel(found, surveys, facts, stats, padded):
 def loaded(gammas, COUNT: tl.constexpr):
     values = ()
     for g in tl.static_range(COUNT):
-        values += (tl.load(gammas + g).to(tl.float32),)
+        values += (tl.load(gammas + g).to(tl.float32),)  # type: ignore[assignment]
     return values
 
 

@@ -31,6 +31,9 @@ LOSSES = {
     "coral": with_views("coral"),
     "infonce": with_views("infonce", domains=lambda draw: draw.below(3, 20)),
     "supcon": with_views("supcon"),
+    "mmd": with_views(
+        "mmd", gammas=lambda draw: draw.uniform(3) + 0.5, relative=lambda draw: True, unbiased=lambda draw: True
+    ),
     "irm, regression": irm("regression", True, [2], lambda draw: draw.normal(20, 2)),
     "irm, multilabel": irm("multilabel", "pairs", [4], lambda draw: (draw.below(3, 20, 4) - 1).sqrt()),
     "irm, tokens": irm("tokens", True, [4, 3], lambda draw: torch.tensor([-100, 0, 1, 2])[draw.below(4, 20, 4)]),
