@@ -149,7 +149,7 @@ def test_module(device):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"features": torch.ones(4, 3, 5)}, ValueError, r"features .*\[N, D\], got \[4, 3, 5\]"),
+        ({"features": torch.ones(4)}, ValueError, r"features .*\[N, ..., D\], got \[4\]"),
         ({"domains": torch.ones(5).long()}, ValueError, r"domains .*\[4\].*got \[5\]"),
         ({"domains": torch.ones(4)}, TypeError, "domains .*float32"),
         ({"domains": torch.eye(4).long()}, ValueError, "domains .*one-hot"),

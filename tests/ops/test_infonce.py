@@ -83,7 +83,7 @@ def test_module(device):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"features": torch.ones(4, 3, 5)}, ValueError, r"features .*\[N, D\]"),
+        ({"features": torch.ones(4)}, ValueError, r"features .*\[N, ..., D\]"),
         ({"labels": torch.eye(4)}, TypeError, "labels .*float32"),
         ({"domains": torch.arange(5)}, ValueError, r"domains .*got \[5\]"),
         ({"tau": -1}, ValueError, "tau .*-1"),
