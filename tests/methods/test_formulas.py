@@ -620,7 +620,7 @@ def test_each_step_equals_the_plain_formula(method, plain, monkeypatch):
         loss = plain(method, at)
         step_on(loop, batch)
         torch.testing.assert_close(loop.trained.state_dict(), net.state_dict(), rtol=0, atol=1e-9)
-        assert loss is None or loop.log.pending["loss"][-1].item() == pytest.approx(loss.item(), abs=1e-9)
+        assert loss is None or float(loop.log.pending["loss"][-1]) == pytest.approx(loss.item(), abs=1e-9)
         stages.append(at.stage)
 
     monkeypatch.setattr(Loop, "step_on", checked)
