@@ -26,6 +26,11 @@ GOAL = {"plain cross-entropy": 0.953}
 UPDATE_GOAL = {"its embedding pass": 0.9}
 
 
+def _mean_loss(terms: list[Any]) -> Tensor:
+    """The log holds numbers on the CPU, and tensors on a GPU."""
+    return (torch.tensor(terms) if isinstance(terms[0], float) else torch.stack(terms)).mean()
+
+
 def _adamw(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
     return torch.optim.AdamW(parameters, lr=0.0, fused=True)
 
@@ -66,7 +71,7 @@ def step(name: str, rows: int, size: int, phase: int, device: str, tiny: bool) -
     def ours() -> Tensor:
         draws = loop.stage.draws(rows, torch.Generator().manual_seed(0))
         loop.step_on(next(load_batches(data, draws, range(1), 1, loop.runtime)))
-        return loop.log.pending["cross_entropy" if phase == 2 else "loss"][-1]
+        return torch.as_tensor(loop.log.pending["cross_entropy" if phase == 2 else "loss"][-1])
 
     def plain() -> Tensor | None:
         with loop.runtime.autocast():
@@ -101,7 +106,7 @@ def bare_steps(steps: int, size: int, device: str, tiny: bool) -> Problem:
         for batch in load_batches(data, draws, range(steps), steps, loop.runtime):
             loop.step_on(batch)
         assert device == "cpu" or not loop.take_step.refusal, "the row would not time what `fit` runs"
-        return torch.stack(loop.log.pending["loss"]).mean()
+        return _mean_loss(loop.log.pending["loss"])
 
     def plain() -> Tensor:
         losses = []
@@ -139,7 +144,7 @@ def captured_steps(method: fastdg.Method, stage: int, size: int, device: str, ti
         for batch in load_batches(data, draws, range(len(draws)), len(draws), loop.runtime):
             loop.step_on(batch)
         assert device == "cpu" or not captured.take_step.refusal, captured.take_step.refusal
-        return torch.stack(loop.log.pending["loss"]).mean()
+        return _mean_loss(loop.log.pending["loss"])
 
     steps, same = (
         len(captured.stage.draws(size, torch.Generator())),

@@ -58,7 +58,7 @@ def layout(device: str, tiny: bool) -> Problem:
     def ours() -> Tensor:
         draws = loop.stage.draws(count, torch.Generator().manual_seed(0))
         loop.step_on(next(load_batches(data, draws, range(1), 1, loop.runtime)))
-        return loop.log.pending["loss"][-1]
+        return torch.as_tensor(loop.log.pending["loss"][-1])
 
     def plain(memory_format: torch.memory_format) -> Side:
         own = copy.deepcopy(model).to(memory_format=memory_format)
@@ -102,7 +102,7 @@ def epoch(name: str, streamed: bool, device: str, tiny: bool) -> Problem:
     def resident() -> Tensor:
         for _ in range(steps):
             loop.step_on(batch)
-        loss = loop.log.pending["loss"][-1].float().cpu()
+        loss = torch.as_tensor(loop.log.pending["loss"][-1]).float().cpu()
         loop.log.pending.clear()
         return loss
 
