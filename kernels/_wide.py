@@ -19,7 +19,7 @@ DIAGONAL = tl.constexpr(PADDING)  # A symmetric block is read from each square o
 SIDE = 8192  # Of a block of W.
 # By (Hopper, split).
 PRODUCT = {
-    (True, False): Tile(128, 128, 64, 8, 3),
+    (True, False): Tile(128, 128, 64, 4, 3),
     (True, True): Tile(128, 128, 64, 8, 3),
     (False, False): Tile(128, 128, 32, 8, 3),
     (False, True): Tile(64, 128, 32, 8, 3),

@@ -7,7 +7,7 @@ and tiles outside it need no mask. With other ranks, a copy of this rank's entri
     runs     [6, padded]      start and end of the entries of its label; of its positives; its place among the sorted,
                               or -1 if absent; its index in the input
     stats    [3, padded]      lse (its denominator's log-sum-exp, base 2); slope (the loss's in that); slope / 2^lse;
-                              and for SupCon with a mask a fourth row, its number of positives
+                              and for SupCon a fourth row, its number of positives
     totals   [5]              the summed loss; pairs; the largest slope; the factor from `z . z` to exponents; 1 / tau
 """
 
@@ -57,9 +57,9 @@ STORED = Tile(16, 64, 0, 4, 2)  # Where the exponents are stored there is no pro
 
 class Kind(NamedTuple):
     supcon: bool
-    matched: bool
     masked: bool
     bounded: bool  # `z . z` is the exponent itself, and needs no running maximum.
+    long: bool  # Split products are added outside the tensor cores.
 
 
 def sort(labels: Tensor, ordered: Tensor, order: Tensor) -> None:
@@ -105,7 +105,6 @@ def contrast(
         return
 
     bounded = isinstance(tau, float) and BOUNDED_TAUS[0] <= tau <= BOUNDED_TAUS[1]
-    kind = Kind(op == "supcon", op == "match_infonce", mask is not None, bounded)
     root = math.sqrt(1 / tau / math.log(2)) if bounded else 16.0  # type: ignore[operator]
     split = (features.dtype == torch.float32 or learnt) and not plan.tf32
     narrow = NARROW.get((plan.hopper, split, max(64, 1 << (d - 1).bit_length())))
@@ -113,6 +112,7 @@ def contrast(
     first = columns if exchange else 0
     anchors, rows = range(first, first + own * per_row), range(first, first + round_up(own * per_row or 1, PADDING))
     padded, few = rows.stop, not narrow and n <= FEW_ENTRIES
+    kind = Kind(op == "supcon", mask is not None, bounded, split and not narrow and (few or width > SHORT_WIDTH))
 
     ordered, order = plan.scratch(count, dtype=torch.int64), plan.scratch(count, dtype=torch.int64)
     if count <= FEW_LABELS:
@@ -126,7 +126,7 @@ def contrast(
     low = plan.kept(padded, width, dtype=torch.float16) if split else None
     ids = plan.scratch(padded, dtype=torch.int64) if domains else None
     runs, inverse = plan.kept(6, padded, dtype=torch.int32), plan.kept(padded)
-    stats = plan.scratch(4 if kind.supcon and kind.masked else 3, padded)
+    stats = plan.scratch(4 if kind.supcon else 3, padded)
     totals, counter = plan.kept(5, dtype=torch.float64), plan.kept(1, dtype=torch.int32)
     strips = {"ROWS": 2048 // width, "DEPTH": width} if narrow else {"ROWS": 4, "DEPTH": 512}
     plan.launch(
@@ -134,15 +134,14 @@ def contrast(
         tau if learnt else None, z, low, ids, runs, inverse, totals, counter, n, first, anchors.stop, per_row, padded,
         d, width, 1.0 if learnt else tau, root, features.strides[0], features.strides[1] if middle else 0,
         features.strides[-1], *(mask.strides if mask else (0, 0)), domains.strides[0] if domains else 0,
-        kind.matched, **strips, debug=learnt, sanitize_overflow=False,
+        op == "match_infonce", **strips, debug=learnt, sanitize_overflow=False,
     )  # fmt: skip
 
     def narrow_grid(tile: Tile) -> tuple[int, int]:
         return len(rows) // tile.rows, max(1, min(_launch.FULL_CARD * tile.rows // len(rows), n // PIECE))
 
     stored = plan.scratch(padded, padded) if few else None
-    pairs, long = (z, low, runs, totals), split and (few or width > SHORT_WIDTH)
-    symmetric, small = not (exchange or few), SMALL[plan.hopper]
+    pairs, symmetric, small = (z, low, runs, totals), not (exchange or few), SMALL[plan.hopper]
     wide = small if few else WIDE[plan.hopper, split]
     if narrow:
         grid = narrow_grid(narrow[0])
@@ -153,7 +152,7 @@ def contrast(
         for part in _wide.blocks(rows, columns, SUMS_SIDE, symmetric):
             plan.launch(
                 wide_sums_kernel, (16, part.length // wide.columns, ceil_div(part.height, 16 * wide.rows)), *pairs,
-                stored, parts, n, *part[:3], padded, width, kind, symmetric, long, **wide.options(),
+                stored, parts, n, *part[:3], padded, width, kind, symmetric, **wide.options(),
             )  # fmt: skip
     tile = STORED if few else (narrow[1] if narrow else small)._replace(columns=32)
     programs = len(rows) // tile.rows
@@ -179,11 +178,11 @@ def contrast(
             if not few:  # With 128 registers, two programs fit.
                 plan.launch(
                     weights_kernel, (part.height // wide.rows, part.length // wide.columns), *pairs, stats, *where,
-                    long, **wide.options(), maxnreg=128 if plan.hopper and bounded and not long else None,
+                    **wide.options(), maxnreg=128 if plan.hopper and bounded and not kind.long else None,
                 )  # fmt: skip
             tile = STORED if few else small
             plan.launch(
-                band_kernel, (part.height // tile.rows, 16), *pairs, stored, ids, stats, part.length, *where,
+                band_kernel, (part.height // tile.rows, 16), *pairs, stored, ids, stats, n, part.length, *where,
                 **tile.options(),
             )  # fmt: skip
             _wide.multiply(plan, part, w, w_low, z, low, dz, first, symmetric, small if few else None)

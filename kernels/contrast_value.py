@@ -29,19 +29,29 @@ def meets(stretch, j, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def pair_masks(runs, ids, padded, i, j, KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Which pairs of a tile are in the denominator, and which are positives."""
-    rows, columns = i + tl.arange(0, ROWS), j + tl.arange(0, COLUMNS)
-    own, other = tl.load(runs + PLACE * padded + rows)[:, None], tl.load(runs + PLACE * padded + columns)[None, :]
-    distinct = (own >= 0) & (other >= 0) & (own != other)
-    same = (other >= tl.load(runs + rows)[:, None]) & (other < tl.load(runs + padded + rows)[:, None])
-    near = same
-    if KIND.matched:
-        runs += POSITIVES * padded
-        near = (other >= tl.load(runs + rows)[:, None]) & (other < tl.load(runs + padded + rows)[:, None])
+def runs_of(runs, ids, padded, i, ROWS: tl.constexpr):
+    """Of each row from i: its label's run, its positives' run, its place and its domain."""
+    rows = i + tl.arange(0, ROWS)
+    runs += rows
+    labels, positives = (
+        (tl.load(runs), tl.load(runs + padded)),
+        (tl.load(runs + 2 * padded), tl.load(runs + 3 * padded)),
+    )
+    return labels, positives, tl.load(runs + PLACE * padded), rows if ids is None else tl.load(ids + rows)
+
+
+@triton.jit
+def pair_masks(own, runs, ids, padded, j, n, KIND: tl.constexpr, COLUMNS: tl.constexpr):
+    """Which pairs of the rows that have these `runs_of` are in the denominator, and which are positives."""
+    labels, positives, place, domain = own
+    columns = j + tl.arange(0, COLUMNS)
+    other = (tl.load(runs + PLACE * padded + columns) if KIND.masked else tl.where(columns < n, columns, -1))[None, :]
+    present = (place >= 0)[:, None]
+    near = present & (other >= positives[0][:, None]) & (other < positives[1][:, None]) & (other != place[:, None])
     if ids is not None:
-        near &= tl.load(ids + rows)[:, None] != tl.load(ids + columns)[None, :]
-    return distinct if KIND.supcon else distinct & ~same, distinct & near
+        near &= domain[:, None] != tl.load(ids + columns)[None, :]
+    apart = other != place[:, None] if KIND.supcon else (other < labels[0][:, None]) | (other >= labels[1][:, None])
+    return present & (other >= 0) & apart, near
 
 
 @triton.jit
@@ -65,21 +75,37 @@ def narrow_exponents(own, other, scale, SPLIT: tl.constexpr):
 
 @triton.jit
 def wide_exponents(
-    z, low, stored, i, j, padded, width, scale, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr
-):
+    z, low, stored, i, j, padded, width, scale,
+    KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """In the band. SupCon's positives are in its denominator too, and must be rounded as they were there."""
     if stored is None:
-        s = products(z, low, i, j, width, ROWS, COLUMNS, DEPTH, True) * scale
+        s = products(z, low, i, j, width, ROWS, COLUMNS, DEPTH, KIND.long or not KIND.supcon) * scale
     else:
         s = tl.load(block(stored, i, j, padded, ROWS, COLUMNS))
     return s
 
 
 @triton.jit
-def plain_and_masked(start, end, n, COLUMNS: tl.constexpr):
-    """The band's first tile, its tiles, the tiles that need no mask, and the rest: the band's and a ragged last one."""
-    whole = n // COLUMNS
-    first, last = tl.minimum(start // COLUMNS, whole), tl.minimum(tl.cdiv(end, COLUMNS), whole)
-    return first, last - first, whole - (last - first), tl.cdiv(n, COLUMNS) - whole + last - first
+def plain_and_masked(labels, n, SKIP: tl.constexpr, COLUMNS: tl.constexpr):
+    """How many tiles need no mask, how many do, and what places them. The latter are the band's and a ragged last one.
+    With SKIP, those that hold no negative are left out."""
+    whole, inner = n // COLUMNS, tl.cdiv(labels[2], COLUMNS)
+    first, last = tl.minimum(labels[0] // COLUMNS, whole), tl.minimum(tl.cdiv(labels[1], COLUMNS), whole)
+    hole = tl.maximum(labels[3] // COLUMNS - inner, 0) if SKIP else 0
+    return whole - (last - first), tl.cdiv(n, COLUMNS) - whole + last - first - hole, (first, last, inner, hole, whole)
+
+
+@triton.jit
+def plain_tile(t, layout):
+    return t + tl.where(t >= layout[0], layout[1] - layout[0], 0)
+
+
+@triton.jit
+def masked_tile(t, layout):
+    first, last, inner, hole, ragged = layout
+    t += first + tl.where(first + t >= inner, hole, 0)
+    return tl.where(t < last, t, ragged)
 
 
 @triton.jit
@@ -103,21 +129,20 @@ def narrow_sums_kernel(
     """
     i, split, splits = first + tl.program_id(0) * ROWS, tl.program_id(1), tl.num_programs(1)
     own, scale, labels = narrow_rows(z, low, i, ROWS, DEPTH), scale_of(totals, KIND), band(runs, padded, i, LABEL, ROWS)
-    start, end = (i, i + ROWS) if KIND.supcon else (labels[0], labels[1])
-    lowest, skipped, plain, masked = plain_and_masked(start, end, n, COLUMNS)
+    plain, masked, layout = plain_and_masked((i, i + ROWS, i, i) if KIND.supcon else labels, n, True, COLUMNS)
     peak, total = tl.full((ROWS,), 0 if KIND.bounded else NEVER, tl.float32), tl.zeros((ROWS,), tl.float32)
     for t in range(split, plain, splits):
-        j = (t + tl.where(t >= lowest, skipped, 0)) * COLUMNS
+        j = plain_tile(t, layout) * COLUMNS
         s = narrow_exponents(own, narrow_rows(z, low, j, COLUMNS, DEPTH), scale, low is not None)
         if KIND.masked:
             s += tl.where(tl.load(runs + PLACE * padded + j + tl.arange(0, COLUMNS)) < 0, float("-inf"), 0)[None, :]
         peak, total = add_terms(peak, total, s, KIND.bounded)
-    for t in tl.range(split, masked, splits, num_stages=2):
-        j = tl.where(t < skipped, lowest + t, n // COLUMNS) * COLUMNS
-        if KIND.supcon or has_negatives(labels, j, COLUMNS):
-            s = narrow_exponents(own, narrow_rows(z, low, j, COLUMNS, DEPTH), scale, low is not None)
-            s = tl.where(pair_masks(runs, None, padded, i, j, KIND, ROWS, COLUMNS)[0], s, float("-inf"))
-            peak, total = add_terms(peak, total, s, KIND.bounded)
+    own_runs = runs_of(runs, None, padded, i, ROWS)
+    for t in range(split, masked, splits):
+        j = masked_tile(t, layout) * COLUMNS
+        s = narrow_exponents(own, narrow_rows(z, low, j, COLUMNS, DEPTH), scale, low is not None)
+        s = tl.where(pair_masks(own_runs, runs, None, padded, j, n, KIND, COLUMNS)[0], s, float("-inf"))
+        peak, total = add_terms(peak, total, s, KIND.bounded)
     tl.store(parts + split * padded + i + tl.arange(0, ROWS), peak + tl.log2(total))
 
 
@@ -143,7 +168,7 @@ def store_part(places, sums, adding):
 @triton.jit(do_not_specialize=["n"])
 def wide_sums_kernel(
     z, low, runs, totals, stored, parts, n, top, left, height, padded, width, KIND: tl.constexpr,
-    SYMMETRIC: tl.constexpr, LONG: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    SYMMETRIC: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """A program owns one tile of a block, and adds its rows' log-sum-exp to `parts`. If SYMMETRIC, a tile above the
     diagonal serves its columns too. It keeps the exponents in `stored`, if given. Bound by the products.
@@ -154,11 +179,12 @@ def wide_sums_kernel(
         labels = band(runs, padded, i, LABEL, ROWS)
         by_row, by_column = tl.full((ROWS,), NEVER, tl.float32), tl.full((COLUMNS,), NEVER, tl.float32)
         if KIND.supcon or stored is not None or has_negatives(labels, j, COLUMNS):
-            s = products(z, low, i, j, width, ROWS, COLUMNS, DEPTH, LONG) * scale_of(totals, KIND)
+            s = products(z, low, i, j, width, ROWS, COLUMNS, DEPTH, KIND.long) * scale_of(totals, KIND)
             if stored is not None:
                 tl.store(block(stored, i, j, padded, ROWS, COLUMNS), s)
             if KIND.masked or (meets((i, i + ROWS) if KIND.supcon else labels, j, COLUMNS) | (j + COLUMNS > n)):
-                s = tl.where(pair_masks(runs, None, padded, i, j, KIND, ROWS, COLUMNS)[0], s, float("-inf"))
+                own_runs = runs_of(runs, None, padded, i, ROWS)
+                s = tl.where(pair_masks(own_runs, runs, None, padded, j, n, KIND, COLUMNS)[0], s, float("-inf"))
             by_row, by_column = log_sums(s, 1, KIND.bounded), log_sums(s, 0, KIND.bounded)
         store_part(parts + across.to(tl.int64) * padded + i + tl.arange(0, ROWS), by_row, left > 0)
         if SYMMETRIC and i < j:
@@ -193,25 +219,26 @@ def positives_kernel(
         peak, total = add_terms(peak, total, tl.load(parts + part * padded + rows[:, None], part < count, NEVER), False)
     lse = peak + tl.log2(total)
 
-    positives = band(runs, padded, i, POSITIVES, ROWS)
+    positives, own_runs = band(runs, padded, i, POSITIVES, ROWS), runs_of(runs, ids, padded, i, ROWS)
     if width is None:
         own = narrow_rows(z, low, i, ROWS, DEPTH)
-    slope, cost, pairs = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
+    slopes = tl.zeros((ROWS, COLUMNS), tl.float32)
+    costs, counts = slopes, slopes
     for t in range(positives[0] // COLUMNS, tl.cdiv(positives[1], COLUMNS)):
         if width is None:
             s = narrow_exponents(own, narrow_rows(z, low, t * COLUMNS, COLUMNS, DEPTH), scale, low is not None)
         else:
-            s = wide_exponents(z, low, stored, i, t * COLUMNS, padded, width, scale, ROWS, COLUMNS, DEPTH)
-        positive = pair_masks(runs, ids, padded, i, t * COLUMNS, KIND, ROWS, COLUMNS)[1]
-        pairs += tl.sum(positive.to(tl.float32), 1)
+            s = wide_exponents(z, low, stored, i, t * COLUMNS, padded, width, scale, KIND, ROWS, COLUMNS, DEPTH)
+        positive = pair_masks(own_runs, runs, ids, padded, t * COLUMNS, padded, KIND, COLUMNS)[1]
+        counts += positive.to(tl.float32)
         if KIND.supcon:
-            cost += tl.sum(tl.where(positive, lse[:, None] - s, 0), 1)
+            costs += tl.where(positive, lse[:, None] - s, 0)
         else:
             sigmoid, softplus = sigmoid_and_softplus(tl.where(positive, lse[:, None] - s, NEVER))
-            slope, cost = slope + tl.sum(sigmoid, 1), cost + tl.sum(softplus, 1)
+            slopes, costs = slopes + sigmoid, costs + softplus
+    slope, cost, pairs = tl.sum(slopes, 1), tl.sum(costs, 1), tl.sum(counts, 1)
     if KIND.supcon:
-        if KIND.masked:
-            tl.store(stats + 3 * padded + rows, pairs)
+        tl.store(stats + 3 * padded + rows, pairs)
         slope, cost, pairs = tl.minimum(pairs, 1), cost * LN2 / tl.maximum(pairs, 1), tl.minimum(pairs, 1)
     tl.store(stats + rows, lse)
     tl.store(stats + padded + rows, slope)

@@ -27,7 +27,7 @@ from .coral_products import gradient_kernel, gram_kernel, moments_kernel, spread
 from .coral_rows import centre_kernel, group_kernel, rename_kernel, tally_kernel
 
 PADDING = 128  # Of the width: a multiple of every tile's side.
-PROGRAMS = 512  # Domains are cut into pieces until there are about this many programs,
+PROGRAMS = 384  # Domains are cut into pieces until there are about this many programs,
 PIECE_ROWS = 256  # or until the pieces are this short.
 STRIPS: dict[str, Any] = {"ROWS": 32, "COLUMNS": PADDING, "num_warps": 8}
 BLOCK = 1024

@@ -22,7 +22,7 @@ SWEEP = {
     (True, False): Tile(64, 32, 128, 4, 3), (True, True): Tile(64, 32, 128, 4, 2),
     (False, False): Tile(64, 32, 128, 4, 2), (False, True): Tile(32, 32, 128, 4, 2),
 }  # fmt: skip
-WIDE = {True: Tile(64, 64, 64, 4, 3), False: Tile(64, 64, 32, 4, 3)}  # By Hopper.
+WIDE = {True: Tile(128, 64, 64, 8, 3), False: Tile(64, 64, 32, 4, 3)}  # By Hopper.
 STRETCH = 1024  # How many rows the survey loads at once.
 # The places in `stats`. A squared distance of `z` times UNIT^2 meets the gammas, LENGTH scales the gradient, and USUAL
 # is one unmasked row's squared norm. VALUES, each program's part of the loss, start at a power of two.
@@ -249,9 +249,10 @@ def mmd(
     if relative:
         plan.launch(relative_kernel, (1,), found, surveys, facts, stats, padded)
     switches = line, length, unbiased, narrow
+    options = {**tile.options(), "maxnreg": 128 if plan.hopper and not split else None}  # So that one more fits.
     for part in _wide.blocks(range(padded), padded, side, True):
         grid, place = (part.height // tile.rows * ceil_div(part.length, span),), (*part[:3], span, side)
-        plan.launch(pairs_kernel, grid, *copies, plan.loss, gammas, close, *out, *place, *switches, **tile.options())
+        plan.launch(pairs_kernel, grid, *copies, plan.loss, gammas, close, *out, *place, *switches, **options)
         if out[0] is not None and not narrow:
             _wide.multiply(plan, part, out[0], out[1], *y, pulls)
     if need_grad:

@@ -46,6 +46,7 @@ def shortlisters(searches: Searches) -> Iterator[Shortlister]:
         error = (searches.width + tile.columns + 8) * 2.0**-23  # Tensor cores truncate, and low bits hold the lane.
         return Shortlists(*lists, key_rows, squares, radii[segment], gain, moved, floor, error, most_pairs)
 
-    slots, pieces = 4 if k == 1 else 16, 1 if k <= 10 else _launch.ceil_div(k, 7)
+    # With few tiles the host is the limit, and spare slots save it a second search.
+    slots, pieces = 16 if k > 1 else 4 if amount == "many" else 8, 1 if k <= 10 else _launch.ceil_div(k, 7)
     yield 2 * slots * pieces, partial(shortlists, slots, pieces)
     yield 16 * slots * pieces, partial(shortlists, slots, 8 * pieces)

@@ -59,7 +59,8 @@ def neighbours(
     indices = torch.empty_like(distances, dtype=torch.int64)
     width, most = queries.shape[1], BLOCK_VALUES[device.type]
     height = max(1, most // (width + 16 * wanted + 64))
-    depth = height if len(keys) <= height else max(height, most // (width + 64))
+    resident = isinstance(keys, Tensor) and keys.is_cuda and keys.device == device  # A block is then no copy.
+    depth = height if len(keys) <= height else max(height, (4 if resident else 1) * most // (width + 64))
     for start in range(0, len(queries), height):
         own = _block("queries", queries, start, height, cosine, device)
         whole = same and len(own) == len(keys)
