@@ -21,7 +21,8 @@ def write_arrays(folder: Path, samples: int) -> list[str]:
     rng, width = np.random.default_rng(0), 64
     y, domain = np.arange(samples) % CLASSES, np.arange(samples) % DOMAINS
     x = rng.normal(size=(CLASSES, width))[y] + 0.3 * rng.normal(size=(DOMAINS, width))[domain]
-    np.savez(folder / "data.npz", x=(x + 0.5 * rng.normal(size=x.shape)).astype(np.float32), y=y, domain=domain)
+    # Float32 vectors need no conversion, so they would be indexed without `mix_gather`.
+    np.savez(folder / "data.npz", x=(x + 0.5 * rng.normal(size=x.shape)).astype(np.float16), y=y, domain=domain)
     return ["--data", str(folder / "data.npz")]
 
 

@@ -126,5 +126,5 @@ def summary_of(study: Study, verdict: Verdict, erm: str) -> dict[str, Any]:
         "passed_over": {name: firsts[name]["reason"] for name in reversed(firsts) if firsts[name]["status"] == REFUSED},
         "out_of_time": any(trial["status"] == OUT_OF_TIME for trial in study.trials),
         "trials": [published(trial) for trial in trials if trial["status"] != OUT_OF_TIME or trial["seconds"]],
-        "notes": study.outline.notes + [f"--trials left no room for {name}" for name in lacking],
+        "notes": study.outline.notes + ([f"--trials left no room for {', '.join(lacking)}"] if lacking else []),
     }

@@ -61,9 +61,7 @@ def test_approximate_search_reaches_its_recall_says_so_and_leaves_no_gap(kind, f
 
 
 def test_queries_whose_cells_are_empty_are_searched_exactly(faiss_device, monkeypatch):
-    monkeypatch.setattr(
-        "fastdg.matching._ivf.Index.look_up", lambda index, q, *_: q.new_full((len(q), 1), -1).long()
-    )
+    monkeypatch.setattr("fastdg.matching._ivf.Index.look_up", lambda index, q, *_: q.new_full((len(q), 1), -1).long())
     inputs = [x.to(faiss_device) for x in (randn(1200, 4), torch.zeros(1200).long(), torch.arange(1200) % 2)]
     assert torch.equal(fastdg.match_nearest(*inputs, approximate=True), fastdg.match_nearest(*inputs))
 

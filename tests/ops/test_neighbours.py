@@ -109,7 +109,9 @@ def test_a_read_only_memory_map_is_read_a_block_at_a_time(dtype, tmp_path, monke
     np.save(tmp_path / "x.npy", x)
     mapped, sizes, search = np.load(tmp_path / "x.npy", mmap_mode="r"), [], k_nearest.search
     monkeypatch.setitem(k_nearest.BLOCK_VALUES, "cpu", 7200)
-    monkeypatch.setattr(k_nearest, "search", lambda s, how: sizes.extend([len(s.queries), len(s.keys)]) or search(s, how))
+    monkeypatch.setattr(
+        k_nearest, "search", lambda s, how: sizes.extend([len(s.queries), len(s.keys)]) or search(s, how)
+    )
     whole = torch.tensor(x.astype(float))
     assert torch.equal(fastdg.neighbours(mapped, mapped, 4)[1], reference.neighbours(whole, whole, 4)[1])
     assert torch.equal(fastdg.neighbours(whole, x[::-1], 4)[1], reference.neighbours(whole, whole.flip(0), 4)[1])

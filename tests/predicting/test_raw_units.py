@@ -9,7 +9,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
-from commands import predicted, run
+from commands import predicted, run, stored
 
 import fastdg
 from fastdg._shared._errors import InputError
@@ -77,9 +77,9 @@ def test_a_large_constant_changes_nothing(seed, learner):
 
     plain, far = (trained(rows(300, s), learner, f"run{s}").predict(rows(50, s))["label"] - s for s in (0, 1.7e9))
     np.testing.assert_allclose(far, plain, atol=1e-3)
-    scores = [pd.read_json(f"run{s}/metrics.jsonl", lines=True).filter(like="rmse").iloc[-1] for s in (0, 1.7e9)]
+    scores = [pd.json_normalize(stored(f"run{s}/results.json")).filter(regex="rmse$").iloc[0] for s in (0, 1.7e9)]
     assert len(scores[0])
-    np.testing.assert_allclose(*scores, atol=1e-3)
+    np.testing.assert_allclose(*(score.astype(float) for score in scores), atol=1e-3)
 
 
 @pytest.mark.parametrize("shape", [(3,), (2, 4, 4)])

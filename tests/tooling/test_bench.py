@@ -214,7 +214,7 @@ def test_the_published_tables_are_those_of_the_recorded_runs(published, tmp_path
 def test_the_tuner_times_candidates_and_both_sides_of_each_switch(capsys):
     pytest.importorskip("triton")
     tune.main(["--tiny", "--only", "GRADIENT"])
-    assert "coral.GRADIENT[4] = Tile(" in capsys.readouterr().out
+    assert "coral.GRADIENT[False][4] = Tile(" in capsys.readouterr().out
     tune.main(["--tiny", "--only", "switches"])
     assert capsys.readouterr().out.count("; adopt ") >= 3
 

@@ -56,6 +56,7 @@ def test_no_method_makes_a_tensor_of_samples_by_domains(name, device):
 def test_a_whole_run_on_many_classes_and_domains_stays_small(tmp_path, monkeypatch):
     for name, limit in (("MOST_SCORES", 1 << 19), ("MOST_LOGITS", 64)):
         monkeypatch.setattr(f"fastdg.train.evaluation.{name}", limit)
+    monkeypatch.setattr("fastdg.train.inference.HOST_BYTES", 1 << 20)  # A batch has a fixed budget, whatever the data.
     (x, _, domains), labels = scattered(2400, 1, 600), torch.arange(2400) % 1100
     np.savez(tmp_path / "d.npz", x=x, y=labels, domain=domains, object=labels)
     data = f"{tmp_path}/d.npz --test-domains 0"

@@ -8,6 +8,7 @@ from torch import nn
 
 import fastdg
 from fastdg.train import evaluation, timing
+from fastdg.train.step import Step
 
 
 def images():
@@ -45,6 +46,36 @@ def test_a_checkpoint_in_the_other_layout_resumes_right(tmp_path):
     fastdg.fit(network(Viewing), images(), fastdg.ERM(), 1, out=tmp_path, **options)
     fastdg.fit(resumed := network(), images(), fastdg.ERM(), 2, out=tmp_path, resume=True, **options)
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("method", [fastdg.ERM(), fastdg.method("fish"), fastdg.MatchDG(contrastive_epochs=1)])
+def test_gradients_and_moments_have_their_weights_strides_at_every_step(method, monkeypatch, tmp_path):
+    """CUDA's fused optimisers refuse any others. They do not compare the stride of a dimension of size 1."""
+    step_optimizers, compared = Step._step_optimizers, []
+
+    def strides(x):
+        return [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
+
+    def checked(step, name):
+        for optimizer in step._named(name):
+            for weight in (w for group in optimizer.param_groups for w in group["params"] if w.grad is not None):
+                moments = [value for key, value in optimizer.state.get(weight, {}).items() if key != "step"]
+                assert all(strides(x) == strides(weight) for x in (weight.grad, *moments))
+                compared.append(bool(moments) and not weight.is_contiguous())
+        step_optimizers(step, name)
+
+    def convolutions(flatten):
+        layers = nn.Conv2d(3, 1, 1), nn.Conv2d(1, 4, 3, padding=1), nn.Conv2d(4, 4, 3), flatten()
+        return fastdg.Classifier(nn.Sequential(*layers), nn.Linear(64, 2))
+
+    monkeypatch.setattr(Step, "_step_optimizers", checked)
+    options = {"val": 0, "device": "cpu", "batch_size": 8}
+    for place, (first, then) in enumerate([(Viewing, nn.Flatten), (nn.Flatten, Viewing)]):
+        out = tmp_path / str(place)
+        fastdg.fit(convolutions(first), images(), method, 1, out=out, **options)
+        fastdg.fit(model := convolutions(then), images(), method, 2, out=out, resume=True, **options)
+        fastdg.fit(model, images(), method, 1, **options)
+    assert any(compared)
 
 
 @pytest.mark.not_repeated

@@ -80,3 +80,11 @@ def test_labels_come_back_as_they_were_given_by_every_route(names, monkeypatch):
 def test_the_default_learners_find_what_a_line_cannot():
     x, _, domains = problem()
     assert fastdg.DomainRegressor(trials=3).fit(x, x["u"].abs(), domains).score(x, x["u"].abs()) > 0.8
+
+
+def test_a_short_budget_is_one_warning_for_all_that_it_left_out():
+    x = np.random.default_rng(0).normal(size=(90, 3))
+    with pytest.warns(UserWarning) as caught:
+        fastdg.DomainClassifier(trials=2).fit(x, x[:, 0] > 0, groups=np.arange(90) % 3)
+    (remark,) = (str(one.message) for one in caught if "--trials" in str(one.message))
+    assert "coral" in remark and "groupdro" in remark
