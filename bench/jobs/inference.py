@@ -46,7 +46,8 @@ def _predicting(rows: int, learner: str) -> Line:
     data = _vectors(rows, 128, 10)
     with tempfile.TemporaryDirectory() as folder:
         np.savez(file := Path(folder, "train.npz"), x=data.x[:2000], y=data.labels[:2000], domain=data.domains[:2000])
-        fastdg.Experiment(str(file), {"learner": learner}, "erm", {"epochs": 1, "device": "cpu"}).run(f"{folder}/run")
+        settings = {"device": "cpu", "epochs": 1} if learner == "network" else {"device": "cpu"}
+        fastdg.Experiment(str(file), {"learner": learner}, "erm", settings).run(f"{folder}/run")
         predictor = fastdg.Predictor.load(f"{folder}/run")
 
     def ours() -> np.ndarray:

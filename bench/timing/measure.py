@@ -78,7 +78,7 @@ def floor(problem: Problem, device: str) -> dict[str, float]:
 
     passes = {
         name: partial(timed, getattr(_C, name))
-        for name in ("infonce", "coral", "distance", "nearest", "neighbours", "mix", "mmd")
+        for name in ("infonce", "coral", "distance", "search", "mix", "mmd")
     }
     with mock.patch.multiple(_C, **passes):  # type: ignore[call-overload]
         start = time.perf_counter()
