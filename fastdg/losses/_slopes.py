@@ -12,6 +12,7 @@ from fastdg._shared import _checks
 from fastdg._shared._numeric import widened
 
 NO_LABEL = -100
+PIECE = 2**20  # Logits whose temporaries a CPU's allocator uses again. Larger ones get fresh pages, at thrice the time.
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -23,7 +24,7 @@ def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
             raise ValueError(f"labels must be in range({classes}), as outputs has that many, got {stray}")
     z = widened(logits)
     gaps = z - z.gather(-1, labels[..., None])  # Taken first, so that a confident sample's slope does not cancel.
-    return (z.softmax(-1) * torch.where(gaps.isneginf(), 0, gaps)).sum(-1)
+    return (z.softmax(-1) * gaps.masked_fill_(gaps.isneginf(), 0)).sum(-1)
 
 
 def _columns(outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,6 +58,12 @@ def multilabel(outputs: Tensor, labels: Tensor) -> Tensor:
     return (z * (z.sigmoid() - y)).sum(1) / known.sum(1).clamp(min=1)
 
 
+def _mean_over_tokens(outputs: Tensor, labels: Tensor) -> Tensor:
+    known = labels != NO_LABEL
+    logits = outputs[:, : labels.shape[1]].where(known[..., None], 0)  # Logits of zeros have slope 0.
+    return _cross_entropy(logits, labels * known).sum(1) / known.sum(1).clamp(min=1)
+
+
 def tokens(outputs: Tensor, labels: Tensor) -> Tensor:
     outputs = _checks.floats("outputs", outputs, "NTC")
     labels = _checks.tensor("labels", labels, _checks.INTEGERS, "an integer").long()
@@ -65,9 +72,10 @@ def tokens(outputs: Tensor, labels: Tensor) -> Tensor:
         raise ValueError(
             f"labels must have shape {list(outputs.shape[:2])}, or fewer positions, got {list(labels.shape)}"
         )
-    known = labels != NO_LABEL
-    logits = outputs[:, : labels.shape[1]].where(known[..., None], 0)  # Logits of zeros have slope 0.
-    return _cross_entropy(logits, labels * known).sum(1) / known.sum(1).clamp(min=1)
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not outputs.is_cpu or outputs.numel() <= PIECE:
+        return _mean_over_tokens(outputs, labels)
+    rows = max(1, PIECE // outputs[0].numel())
+    return torch.cat([_mean_over_tokens(*piece) for piece in zip(outputs.split(rows), labels.split(rows), strict=True)])
 
 
 SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

@@ -97,6 +97,12 @@ def test_a_class_that_is_masked_with_minus_infinity_takes_no_part():
     torch.testing.assert_close((value, grad[:, :2]), value_and_grad(irm_penalty, logits[:, :2], labels, domains))
 
 
+def test_tokens_too_many_for_one_piece_equal_the_reference():
+    logits, labels, domains = randn(7, 40, 9000), randint(9000, 7, 38), randint(2, 7, seed=1)
+    labels[:, ::3] = -100
+    assert_like_reference(irm_penalty, reference.irm_penalty, logits, labels, domains, objective="tokens")
+
+
 def test_nan_gets_through():
     logits, ids = torch.tensor([[1.0, torch.nan], [0.0, 1.0]]), torch.tensor([0, 1])
     assert irm_penalty(logits, ids, ids).isnan() and vrex_penalty(logits[:, 1], ids).isnan()
