@@ -77,8 +77,7 @@ def floor(problem: Problem, device: str) -> dict[str, float]:
         return result
 
     passes = {
-        name: partial(timed, getattr(_C, name))
-        for name in ("infonce", "coral", "distance", "search", "mix", "mmd")
+        name: partial(timed, getattr(_C, name)) for name in ("infonce", "coral", "distance", "search", "mix", "mmd")
     }
     with mock.patch.multiple(_C, **passes):  # type: ignore[call-overload]
         start = time.perf_counter()
