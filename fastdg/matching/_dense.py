@@ -38,9 +38,8 @@ def _shortlists(
     found, (squares, radii) = torch.zeros_like(scores, dtype=torch.int64), scores.new_zeros(2, len(rows))
     which, heights = segment.unique_consecutive(return_counts=True)
     top, centres = 0, searches.centres(searches.segments[which])
-    for (_, _, start, count, *_), height, centre in zip(
-        searches.segments[which].tolist(), heights.tolist(), centres, strict=True
-    ):
+    on_host = torch.cat([heights[:, None], searches.segments[which]], 1).tolist()
+    for (height, _, _, start, count, *_), centre in zip(on_host, centres, strict=True):
         keys = searches.key_order[start : start + count]
         for some in (without_copies(searches.keys, keys, searches.k) if dtype == torch.float64 else keys).split(block):
             c = _extended(searches.keys, some, centre, searches.gain, dtype)

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from fastdg._shared._numeric import strip_rows, widened
-from fastdg.matching._groups import expand
 from fastdg.matching._searches import Points
 
 
@@ -13,7 +12,8 @@ def without_copies(points: Points, rows: Tensor, k: int) -> Tensor:
     if points.extra is not None:
         rows = rows[points.extra[rows].argsort(stable=True)]
     firsts, by_value = first_of_equals(points.values, rows).sort(stable=True)
-    return rows[by_value[expand(firsts.unique_consecutive(return_counts=True)[1])[1] < k]]
+    earlier_copies = torch.arange(len(firsts), device=firsts.device) - torch.searchsorted(firsts, firsts)
+    return rows[by_value[earlier_copies < k]]
 
 
 def first_of_equals(features: Tensor, samples: Tensor) -> Tensor:
@@ -23,7 +23,7 @@ def first_of_equals(features: Tensor, samples: Tensor) -> Tensor:
     """
     step = strip_rows(features.shape[1], features.device)
     weights = torch.randint(1 << 62, features.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu")
-    weights = weights.to(features.device)
+    weights = weights.to(features.device, non_blocking=True)
     prints = torch.cat([_fingerprints(features[some], weights) for some in samples.split(step)])
     ordered, order = prints.sort(stable=True)
     firsts = samples[order[torch.searchsorted(ordered, prints)]]

@@ -63,7 +63,9 @@ def test_a_step_on_data_that_fits_makes_one_small_copy(method, monkeypatch):
     def copies(batch_size):
         with pretend_cuda.counted() as counts:
             train(method, batch_size=batch_size, val=0)
-        return len(counts.copies), sum(n for name, n in counts.launches.items() if "mix" in name)
+        for_replays = [copy for copy in counts.copies if "recording.py" in copy.where]  # what the host decides
+        assert len(for_replays) <= 48 // batch_size and all(copy.pinned and copy.nbytes <= 64 for copy in for_replays)
+        return len(counts.copies) - len(for_replays), sum(n for name, n in counts.launches.items() if "mix" in name)
 
     gathered_together = copies(4)[0]
     monkeypatch.setattr(loading.Loader, "vectors_of", lambda *_: None)  # as for images

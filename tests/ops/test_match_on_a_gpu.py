@@ -1,6 +1,6 @@
 """What the matchings ask of a GPU: their waits, FAISS's memory, and the choice of back end."""
 
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from types import SimpleNamespace
 
@@ -73,9 +73,9 @@ def gpu_faiss(counted, monkeypatch):
         log.events.append("allocate")
         return SimpleNamespace(setTempMemory=lambda size: None, setDefaultStream=lambda device, stream: None)
 
-    def flat(resources, width, config):
+    def flat(kind, resources, width, config):
         log.events.append("allocate")
-        return faiss.IndexFlatL2(width)
+        return kind(width)
 
     class IVF(faiss.IndexIVFFlat):
         def __init__(self, resources, quantizer, width, cells, metric, config):
@@ -90,8 +90,8 @@ def gpu_faiss(counted, monkeypatch):
         "StandardGpuResources": resources,
         "GpuIndexFlatConfig": SimpleNamespace,
         "GpuIndexIVFFlatConfig": SimpleNamespace,
-        "GpuIndexFlatL2": flat,
-        "GpuIndexFlatIP": lambda resources, width, config: faiss.IndexFlatIP(width),
+        "GpuIndexFlatL2": partial(flat, faiss.IndexFlatL2),
+        "GpuIndexFlatIP": partial(flat, faiss.IndexFlatIP),
         "GpuIndexIVFFlat": IVF,
         "cast_integer_to_cudastream_t": int,
         "get_num_gpus": lambda: 1,
