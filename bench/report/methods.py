@@ -76,6 +76,10 @@ ABOUT = {
         "From DomainLab. The class's code is the features, the other two share an encoder, and the "
         "divergences are exact",
     ),
+    "hduva": (
+        "arXiv 2101.09436",
+        "From DomainLab, whose code was not run beside it. The class's code starts with the logits",
+    ),
 }
 
 

@@ -19,7 +19,7 @@ from fastdg.experiment import Experiment
 from fastdg.experiment.applying import require_all_apply
 from fastdg.experiment.config import Config, layered, python_files, read_config, stored_config
 from fastdg.experiment.job import Job, prepare, runtime_for
-from fastdg.experiment.method_choice import DEFAULT_METHOD, HDUVA, find_method
+from fastdg.experiment.method_choice import DEFAULT_METHOD, find_method
 from fastdg.methods import METHODS
 from fastdg.train.checkpoint import RunFolder
 from fastdg.train.stopping import Terminated
@@ -77,7 +77,7 @@ def _early_parser(prog: str) -> Parser:
     add(
         "--method",
         metavar="NAME|FILE.py:CLASS",
-        help=f"{', '.join(METHODS)}, {HDUVA}, or your own (default: {DEFAULT_METHOD})",
+        help=f"{', '.join(METHODS)}, or your own (default: {DEFAULT_METHOD})",
     )
     add("--config", metavar="FILE", help=CONFIG_HELP)
     add("--out", type=Path, metavar="DIR", help="folder for the run's files (default: a new one under runs/)")

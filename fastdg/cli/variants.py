@@ -24,7 +24,7 @@ from fastdg.tuning.spaces import OTHER_LEARNERS, with_learner
 from fastdg.tuning.tables import trial_name
 
 METHODS_HELP = (
-    f"of {', '.join(METHODS)}, hduva, forest, blend or FILE.py:CLASS; one may have its own name and flags, in quotes: "
+    f"of {', '.join(METHODS)}, forest, blend or FILE.py:CLASS; one may have its own name and flags, in quotes: "
     '"Ours=matchdg --matching balanced"'
 )
 

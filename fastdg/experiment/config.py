@@ -78,6 +78,7 @@ def as_section(title: str, values: Any) -> dict[str, Any]:
 
 def python_files(config: Mapping[str, Mapping[str, Any]]) -> list[str]:
     """Those that running this experiment executes."""
-    names = [value for key, value in config.get("model", {}).items() if str(key).endswith("backbone")]
+    settings = [*config.get("model", {}).items(), *config.get("method", {}).items()]
+    names = [value for key, value in settings if str(key).endswith("backbone")]
     names.append(str(config.get("method", {}).get("name")).rpartition(":")[0])
     return list(dict.fromkeys(name for name in names if str(name).endswith(".py")))

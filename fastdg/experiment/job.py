@@ -203,7 +203,8 @@ def prepare(experiment: Setup, task: Task | None = None, callbacks: Iterable[Cal
     runtime = _with_precision_for(experiment, runtime)
 
     model, hduva = experiment.model, recipes.hduva_settings(experiment.model)
-    files = {key: name for key, name in model.items() if key.endswith("backbone") and is_file(str(name))}
+    settings = [*model.items(), *experiment.method.settings.items()]
+    files = {key: name for key, name in settings if key.endswith("backbone") and is_file(str(name))}
 
     sources = experiment.method.source()
     for key, file in files.items():

@@ -21,7 +21,6 @@ from fastdg.methods import METHODS
 from fastdg.train.method import Method, settings_of
 
 DEFAULT_METHOD = "matchdg"
-HDUVA = "hduva"  # It trains under any method, and so is a kind of model. Named as a method, it trains under ERM.
 OWN_NAME = "method.name"  # the key of a setting that is itself called `name`
 
 
@@ -101,13 +100,11 @@ def _from_instance(method: Method) -> MethodChoice:
 def find_method(name: str | None) -> type[Method]:
     if name is None:
         return METHODS[DEFAULT_METHOD]
-    if name == HDUVA:
-        return METHODS["erm"]
     if isinstance(name, str) and name in METHODS:
         return METHODS[name]
     file, _, class_name = str(name).rpartition(":")
     if not file.endswith(".py"):
-        raise InputError(f"unknown method {name!r}; use one of {', '.join(METHODS)}, {HDUVA}, or FILE.py:CLASS")
+        raise InputError(f"unknown method {name!r}; use one of {', '.join(METHODS)}, or FILE.py:CLASS")
     kind = getattr(_import_file(Path(file).expanduser()), class_name, None)
     if not (isinstance(kind, type) and issubclass(kind, Method)) or kind is Method:
         raise InputError(f"{file} has no subclass of fastdg.Method named {class_name!r}")

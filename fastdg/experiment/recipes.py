@@ -18,13 +18,14 @@ from fastdg.encoding.text import FOR_ENGLISH, encoder_for
 from fastdg.experiment import match_cost
 from fastdg.experiment.members import USUAL_MEMBERS
 from fastdg.experiment.method_choice import DEFAULT_METHOD, setting_key
-from fastdg.experiment.schema import HDUVAParts, Training
+from fastdg.experiment.schema import Training
 from fastdg.experiment.section import Section, options_of
 from fastdg.experiment.setup import Setup
 from fastdg.learners import LEARNERS
 from fastdg.methods import MatchDG, MixupMethod
 from fastdg.methods.matchdg.rows import WIDEST_ROW
 from fastdg.models.backbones import has_weights
+from fastdg.models.hduva import HDUVASettings
 from fastdg.models.huggingface import is_hugging_face
 from fastdg.models.linear import gain_of_curves
 from fastdg.models.small import BUILT_IN, DIRECTLY_FITTED, WIDE
@@ -258,14 +259,14 @@ def _gain(data: DomainDataset, by_pieces: bool) -> float:
 
 
 def hduva_settings(model: Section) -> dict[str, Any] | None:
-    return {name: model[name] for name in options_of(HDUVAParts)} if model.kind == "hduva" else None
+    return {name: model[name] for name in options_of(HDUVASettings)} if model.kind == "hduva" else None
 
 
 def model_notes(model: Section) -> list[str]:
     """What the user should know about a resolved experiment's model."""
     notes = []
     if model.kind != "hduva":
-        changed = [name for name, option in options_of(HDUVAParts).items() if model[name] != option.default]
+        changed = [name for name, option in options_of(HDUVASettings).items() if model[name] != option.default]
         notes += [f"--{name.replace('_', '-')} has no effect without --model hduva" for name in changed]
     if not model.freeze_backbone and model.adapter != "adapter":
         notes.append("--adapter has no effect without --freeze-backbone")

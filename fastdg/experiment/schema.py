@@ -1,6 +1,5 @@
 """What an experiment can say about its model and its training. A field here is a flag and a config key."""
 
-import inspect
 from dataclasses import dataclass, fields
 from typing import Literal
 
@@ -8,29 +7,12 @@ from fastdg._shared._errors import InputError
 from fastdg._shared._settings import check_settings, setting
 from fastdg.encoding.image import ImageEncoder
 from fastdg.learners import LEARNERS
-from fastdg.models import HDUVA
+from fastdg.models.hduva import HDUVASettings
 from fastdg.models.small import BUILT_IN as BUILT_IN_BACKBONES
 from fastdg.reading.task import Request
 from fastdg.train.settings import VAL_SHARE, Settings
 
 _OF_LEARNERS = [kind.Settings for kind in reversed(LEARNERS.values()) if fields(kind.Settings)]
-
-_HDUVA = {name: parameter.default for name, parameter in inspect.signature(HDUVA.__init__).parameters.items()}
-
-
-@dataclass(frozen=True, kw_only=True)
-class HDUVAParts:
-    topic_backbone: str | None = setting(None, "hduva: its topic encoder (default: cnn or mlp)")
-    domain_backbone: str | None = setting(None, "hduva: its domain encoder (default: cnn or mlp)")
-    gamma_y: float = setting(_HDUVA["gamma_y"], "hduva: weight of the classifier's loss")
-    zy_dim: int = setting(_HDUVA["zy_dim"], "hduva: width of the class's code")
-    zd_dim: int = setting(_HDUVA["zd_dim"], "hduva: width of the domain's code")
-    zx_dim: int = setting(_HDUVA["zx_dim"], "hduva: width of the code for all else")
-    topic_dim: int = setting(_HDUVA["topic_dim"], "hduva: the number of topics")
-    beta_y: float = setting(_HDUVA["beta_y"], "hduva: weight of the divergence of the class's code")
-    beta_d: float = setting(_HDUVA["beta_d"], "hduva: the same for the domain's code")
-    beta_x: float = setting(_HDUVA["beta_x"], "hduva: the same for the code for all else")
-    beta_t: float = setting(_HDUVA["beta_t"], "hduva: the same for the topics")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +39,9 @@ class _Classifier:
         "(default: the backbone's own, or the training data's)",
     )
     std: list[float] | None = setting(None, "what the inputs are then divided by, in the same way")
-    kind: Literal["erm", "hduva"] = setting("erm", "a linear head, or HDUVA")
+    kind: Literal["erm", "hduva"] = setting(
+        "erm", "a linear head, or HDUVA's model, which trains under any other method"
+    )
     calibration: float = setting(1.0, "multiplies the trained model's sureness; a search finds it", above=0)
     threshold: float | None = setting(
         None,
@@ -68,7 +52,7 @@ class _Classifier:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Model(*_OF_LEARNERS, HDUVAParts, _Classifier):  # type: ignore[misc]
+class Model(*_OF_LEARNERS, HDUVASettings, _Classifier):  # type: ignore[misc]
     def __post_init__(self) -> None:
         check_settings(self)
         if self.lora and (self.freeze_backbone or self.learner != "network"):

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from typing_extensions import Self
 
 from fastdg.experiment.config import Config, as_section, layered
-from fastdg.experiment.method_choice import HDUVA, MethodChoice
+from fastdg.experiment.method_choice import MethodChoice
 from fastdg.experiment.schema import SCHEMAS
 from fastdg.experiment.section import Section
 from fastdg.identity import what_matters
@@ -34,8 +34,6 @@ class Setup:
         training: Values = None,
     ) -> None:
         vars(self)["method"] = MethodChoice.of({} if method is None else method)
-        if self.method.name == HDUVA:
-            vars(self)["method"], model = replace(self.method, name="erm"), as_section("model", model) | {"kind": HDUVA}
         for title, given in {"data": data, "model": model, "training": training}.items():
             vars(self)[title] = Section(title, SCHEMAS[title], as_section(title, given))
 

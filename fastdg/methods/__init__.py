@@ -20,6 +20,7 @@ from fastdg.methods.erm_plus_plus import ERMPlusPlus
 from fastdg.methods.fish import Fish
 from fastdg.methods.fishr import Fishr
 from fastdg.methods.groupdro import GroupDRO
+from fastdg.methods.hduva import HDUVAMethod
 from fastdg.methods.ib_erm import IBERM
 from fastdg.methods.iga import IGA
 from fastdg.methods.irm import IBIRM, IRM
@@ -91,6 +92,7 @@ METHODS: dict[str, type[Method]] = {
         DIAL,
         JiGen,
         DIVA,
+        HDUVAMethod,
     )
 }
 

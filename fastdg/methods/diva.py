@@ -7,7 +7,7 @@ from torch.distributions import Normal, kl_divergence
 
 from fastdg import setting
 from fastdg._shared._numeric import widened
-from fastdg.methods.parts import domain_outputs, input_sample
+from fastdg.methods.parts import domain_outputs, input_sample, keep_scale_of, standardised
 from fastdg.models import Outputs
 from fastdg.models.hduva import decoder_for, normal_of
 from fastdg.models.layers import trainable_copy
@@ -33,8 +33,7 @@ class DIVA(Method, flag="diva"):
     def setup(self) -> None:
         x, features = input_sample(self), self.context.first_output(self.model.featurizer)
         width, code, (self.columns, domains) = features.shape[1], self.code_width, domain_outputs(self)
-        deviation, self.state["mean"] = torch.std_mean(x, [axis for axis in range(x.dim()) if axis != 1], keepdim=True)
-        self.state["deviation"] = deviation.masked_fill(~(deviation > 1e-6), 1)
+        keep_scale_of(self, x)
         self.encoder = nn.Sequential(trainable_copy(self.model.featurizer), nn.Linear(width, 4 * code, dtype=x.dtype))
         self.class_scale, self.domain_head = (
             nn.Linear(width, width, dtype=x.dtype),
@@ -55,7 +54,7 @@ class DIVA(Method, flag="diva"):
         noise = torch.special.ndtri(batch.own(batch.random(sum(batch.counts), divergence.shape[1])).clamp(min=1e-7))
         widths = [one.loc.shape[1] for one in posteriors]
         codes = [one.loc + one.scale * some for one, some in zip(posteriors, noise.split(widths, 1), strict=True)]
-        target = (batch.x[: batch.count] - self.state["mean"]) / self.state["deviation"]
+        target = standardised(self, batch.x[: batch.count])
         decoded = batch.through(self.decoder, self.decoder, torch.cat(codes, 1))
         terms = {
             "rebuilding": batch.mean((widened(decoded) - target).square()) / 2,

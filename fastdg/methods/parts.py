@@ -59,3 +59,13 @@ def input_sample(method: Method) -> Tensor:
     if data.collate is not None or not isinstance(x, Tensor) or x.dim() < 2 or x.dtype in (torch.int32, torch.int64):
         raise InputError(f"{method.flag} needs inputs that are images or vectors, and not tokens or graphs")
     return x.to(runtime.loader.dtype)
+
+
+def keep_scale_of(method: Method, x: Tensor) -> None:
+    """By channel or by column, for `standardised`."""
+    deviation, method.state["mean"] = torch.std_mean(x, [axis for axis in range(x.dim()) if axis != 1], keepdim=True)
+    method.state["deviation"] = deviation.masked_fill(~(deviation > 1e-6), 1)
+
+
+def standardised(method: Method, x: Tensor) -> Tensor:
+    return (x - method.state["mean"]) / method.state["deviation"]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,13 +10,29 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Dirichlet, Normal, kl_divergence
 
-from fastdg._shared import _checks
-from fastdg._shared._errors import InputError
 from fastdg._shared._numeric import widened
+from fastdg._shared._settings import check_number, check_settings, setting
 from fastdg.models.classifier import Classifier, Outputs
 from fastdg.models.layers import mode
 
 FLOOR = 1e-3  # of a scale or a concentration
+
+
+@dataclass(frozen=True, kw_only=True)
+class HDUVASettings:
+    """Of the method, and of the model that trains under any other."""
+
+    topic_backbone: str | None = setting(None, "hduva: its topic encoder (default: cnn or mlp)")
+    domain_backbone: str | None = setting(None, "hduva: its domain encoder (default: cnn or mlp)")
+    gamma_y: float = setting(1e5, "hduva: weight of the classifier's loss", search=(1e3, 1e6), log=True, above=0)
+    zy_dim: int = setting(64, "hduva: width of the class's code", at_least=1)
+    zd_dim: int = setting(64, "hduva: width of the domain's code", at_least=1)
+    zx_dim: int = setting(0, "hduva: width of the code for all else", at_least=0)
+    topic_dim: int = setting(3, "hduva: the number of topics", at_least=2)
+    beta_y: float = setting(1.0, "hduva: weight of the divergence of the class's code", at_least=0)
+    beta_d: float = setting(1.0, "hduva: the same for the domain's code", at_least=0)
+    beta_x: float = setting(1.0, "hduva: the same for the code for all else", at_least=0)
+    beta_t: float = setting(1.0, "hduva: the same for the topics", at_least=0)
 
 
 class HDUVA(Classifier):
@@ -30,7 +47,10 @@ class HDUVA(Classifier):
         example: a batch of inputs, which gives their shape and the encoders' widths.
         warm_up: the share of training over which the betas rise from 0.
         target: what is reconstructed, as a function of the inputs, such as their normalisation. By default the inputs.
+        settings: `gamma_y`, `zy_dim` and the other widths and weights of the method `hduva`.
     """
+
+    featurizer: nn.Sequential
 
     def __init__(
         self,
@@ -40,29 +60,19 @@ class HDUVA(Classifier):
         example: Tensor,
         num_classes: int,
         *,
-        gamma_y: float = 1e5,
-        zy_dim: int = 64,
-        zd_dim: int = 64,
-        zx_dim: int = 0,
-        topic_dim: int = 3,
-        beta_y: float = 1.0,
-        beta_d: float = 1.0,
-        beta_x: float = 1.0,
-        beta_t: float = 1.0,
         warm_up: float = 0.5,
         target: Callable[[Tensor], Tensor] | None = None,
+        **settings: Any,
     ) -> None:
-        sizes = {"zy_dim": (zy_dim, 1), "zd_dim": (zd_dim, 1), "zx_dim": (zx_dim, 0), "topic_dim": (topic_dim, 2)}
-        weights = {"beta_y": beta_y, "beta_d": beta_d, "beta_x": beta_x, "beta_t": beta_t, "warm_up": warm_up}
-        for name, (value, least) in (sizes | {name: (value, 0) for name, value in weights.items()}).items():
-            if not least <= _checks.number(name, value) < math.inf:
-                raise InputError(f"{name} must be finite and at least {least}, got {value}")
+        check_settings(given := HDUVASettings(**settings))
+        check_number("warm_up", warm_up, at_least=0)
         encoders = [nn.Sequential(part, nn.Flatten()) for part in (encoder, topic_encoder, domain_encoder)]
         with mode(*encoders, training=False), torch.no_grad():
             width, topic_width, domain_width = (part(example[:1]).shape[1] for part in encoders)
+        zy_dim, zd_dim, zx_dim, topic_dim = given.zy_dim, given.zd_dim, given.zx_dim, given.topic_dim
         super().__init__(nn.Sequential(encoders[0], nn.Linear(width, zy_dim)), nn.Linear(zy_dim, num_classes))
-        self.task_weight, self.warm_up, self.target = _checks.positive("gamma_y", gamma_y), warm_up, target
-        self.betas = {"kl_y": beta_y, "kl_d": beta_d, "kl_x": beta_x, "kl_topic": beta_t}
+        self.task_weight, self.warm_up, self.target = given.gamma_y, warm_up, target
+        self.betas = {"kl_y": given.beta_y, "kl_d": given.beta_d, "kl_x": given.beta_x, "kl_topic": given.beta_t}
 
         self.class_scale = nn.Linear(width, zy_dim)
         self.residual = nn.Linear(width, 2 * zx_dim) if zx_dim else None
@@ -72,9 +82,15 @@ class HDUVA(Classifier):
         self.decoder = decoder_for(zy_dim + zx_dim + zd_dim + topic_dim, example.shape[1:])
 
     def training_outputs(self, x: Any, labels: Tensor, progress: float) -> Outputs:
-        assert isinstance(self.featurizer, nn.Sequential)
         hidden = self.featurizer[0](x)
         mean = self.featurizer[1](hidden)
+        code, losses = self.autoencode(x, hidden, mean, labels, progress, lambda name, posterior: posterior.rsample())
+        return Outputs(mean, self.head(code), losses)
+
+    def autoencode(
+        self, x: Any, hidden: Tensor, mean: Tensor, labels: Tensor, progress: float, draw: Callable[[str, Any], Tensor]
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        # Gives a sample of z_y and the VAE's terms. `draw` samples a posterior, and also gets the name of its term.
         # z_y starts narrow, or its noise would drown the classifier's first steps.
         posteriors: dict[str, Any] = {"kl_y": normal_of(torch.cat([mean, self.class_scale(hidden) - 3], 1))}
         priors: dict[str, Any] = {"kl_y": normal_of(self.class_prior(labels))}
@@ -83,17 +99,17 @@ class HDUVA(Classifier):
             priors["kl_x"] = Normal(torch.zeros_like(residual.loc), torch.ones_like(residual.loc), validate_args=False)
         posteriors["kl_topic"] = topics = Dirichlet(F.softplus(widened(self.topic(x))) + FLOOR, validate_args=False)
         priors["kl_topic"] = Dirichlet(torch.ones_like(topics.concentration), validate_args=False)
-        drawn = {name: posterior.rsample() for name, posterior in posteriors.items()}
+        drawn = {name: draw(name, posterior) for name, posterior in posteriors.items()}
         posteriors["kl_d"] = normal_of(self.domain(torch.cat([self.domain_encoder(x), drawn["kl_topic"]], 1)))
         priors["kl_d"] = normal_of(self.domain_prior(drawn["kl_topic"]))
-        drawn["kl_d"] = posteriors["kl_d"].rsample()
+        drawn["kl_d"] = draw("kl_d", posteriors["kl_d"])
 
         decoded = widened(self.decoder(torch.cat(list(drawn.values()), 1)))
         errors = (decoded - (self.target(x) if self.target else x)).square()  # of a Gaussian with variance 1
         losses, ramp = {"reconstruction": errors.sum() / (2 * len(x))}, min(1, progress / max(self.warm_up, 1e-9))
         for name, posterior in posteriors.items():
             losses[name] = kl_divergence(posterior, priors[name]).sum() * (ramp * self.betas[name] / len(x))
-        return Outputs(mean, self.head(drawn["kl_y"]), losses)
+        return drawn["kl_y"], losses
 
 
 def normal_of(parameters: Tensor) -> Normal:

@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Dirichlet, Normal, kl_divergence
 from toys import REGISTERED, Mine
 
 import fastdg
@@ -592,6 +593,41 @@ def diva(method, at):
         vae = rebuilding + method.beta * min(1, 2 * at.progress) * divergence
         vae = vae + method.gamma_d * cross_entropy(net.domain_head(codes[1]), at.domains[i])
         total = total + cross_entropy(net.model.head(codes[0]), at.labels[i]) + method.penalty * vae
+    return descend(at, total / len(at.samples))
+
+
+@formula(fastdg.method("hduva", gamma_y=20.0, zy_dim=5, zx_dim=2, zd_dim=3, topic_dim=2, beta_d=2.0, beta_t=3.0))
+def hduva(method, at):
+    def normal(both):
+        centre, raw = both.chunk(2, -1)
+        return Normal(centre, (1 + raw.exp()).log() + 1e-3)
+
+    vae, total = at.net.vae, 0
+    for i, luck in zip(at.samples, torch.rand(len(at.samples), 20, generator=at.luck), strict=True):
+        x, features = ((at.x[i] - at.x.mean(0)) / at.x.std(0))[None], at.net.model.featurizer(at.x[i])
+        of_class, of_rest, of_domain, first = torch.special.ndtri(luck[:12]).split([5, 2, 3, 2])
+        centre = torch.cat([at.net.model.head(features), vae.featurizer(features)[3:]])
+        y, rest = normal(torch.cat([centre, vae.class_scale(features) - 3])), normal(vae.residual(features))
+        shape = (1 + vae.topic(x)[0].exp()).log() + 1e-3
+        gammas = (shape + 11 / 3) * (1 + first / (9 * shape + 33).sqrt()) ** 3
+        for place, uniform in enumerate(luck[12:].split(2)):
+            gammas = gammas * (uniform.log() / (shape + place)).exp()
+        topic = gammas / gammas.sum()
+        domain = normal(vae.domain(torch.cat([vae.domain_encoder(x)[0], topic])))
+        codes = (
+            y.loc + y.scale * of_class,
+            rest.loc + rest.scale * of_rest,
+            topic,
+            domain.loc + domain.scale * of_domain,
+        )
+        divergence = (
+            kl_divergence(y, normal(vae.class_prior.weight[at.labels[i]])).sum()
+            + kl_divergence(rest, Normal(0, 1)).sum()
+            + method.beta_d * kl_divergence(domain, normal(vae.domain_prior(topic))).sum()
+            + method.beta_t * kl_divergence(Dirichlet(shape), Dirichlet(torch.ones_like(shape)))
+        )
+        own = (vae.decoder(torch.cat(codes)[None]) - x).square().sum() / 2 + min(1, 2 * at.progress) * divergence
+        total = total + cross_entropy(codes[0][:3], at.labels[i]) + own / method.gamma_y
     return descend(at, total / len(at.samples))
 
 

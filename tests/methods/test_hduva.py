@@ -3,12 +3,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from commands import run, stored
+from scipy import stats
 from steps import batch_of, started
 from torch import nn
+from torch.distributions import Dirichlet
 from toys import FOR_VECTORS
 
 import fastdg
+from fastdg.experiment.config import python_files
 from fastdg.methods import METHODS
+from fastdg.methods.hduva import BOOST, _drawn
 
 
 def hduva(shape=(8,), **options):
@@ -17,8 +21,8 @@ def hduva(shape=(8,), **options):
     return fastdg.HDUVA(*encoders, torch.zeros(1, *shape), 3, **options)
 
 
-@pytest.mark.parametrize("name", FOR_VECTORS)
-def test_every_part_trains_under_every_method(data, name):
+@pytest.mark.parametrize("name", [name for name in FOR_VECTORS if name != "hduva"])
+def test_every_part_trains_under_every_other_method(data, name):
     model, start = hduva(), hduva().state_dict()
     method = METHODS[name](**{"penalty": 1e-7} if name == "iga" else {})  # Its gradients are times gamma_y.
     history = fastdg.fit(
@@ -58,17 +62,28 @@ def test_betas_warm_up_and_gamma_y_weighs_the_cross_entropy(data):
 
 
 @pytest.mark.not_repeated
-def test_it_is_named_as_a_method_and_takes_its_flags(arrays, tmp_path, monkeypatch):
+def test_the_method_and_the_model_take_the_same_flags(arrays, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.savez("d.npz", **arrays)
-    common = f"--data d.npz --test-domains {arrays['domain'][0]} --epochs 1 --device cpu --zy-dim 5"
-    assert "no effect" not in run(f"train {common} --method hduva --out named").err
-    run(f"train {common} --model hduva --method erm --out model")
-    named, model = (fastdg.load(folder) for folder in ("named", "model"))
-    assert isinstance(named, fastdg.HDUVA) and named.head.in_features == 5
-    torch.testing.assert_close(named.state_dict(), model.state_dict(), rtol=0, atol=0)
+    common = f"--data d.npz --test-domains {arrays['domain'][0]} --epochs 1 --device cpu --zy-dim 5 --zx-dim 2"
+    assert "no effect" not in run(f"train {common} --method hduva --out method").err
+    config = stored(tmp_path / "method/results.json")["config"]
+    assert (config["method"], config["model"], config["zy_dim"]) == ("hduva", "erm", 5)
+    assert "kl_x" in (tmp_path / "method/metrics.jsonl").read_text()
+    assert type(fastdg.load("method")) is fastdg.Classifier
 
-    run(f"compare {common.removesuffix('--zy-dim 5')} --methods erm hduva --seeds 1 --out table")
-    kinds = {path.parts[-4]: stored(path)["config"]["model"] for path in tmp_path.glob("table/*/*/*/results.json")}
-    assert (kinds["erm"], kinds["hduva"]) == ("erm", "hduva")
-    assert fastdg.Experiment(method="hduva") == fastdg.Experiment(model={"kind": "hduva"}, method="erm")
+    run(f"train {common} --model hduva --method coral --out model")
+    assert isinstance(model := fastdg.load("model"), fastdg.HDUVA) and model.head.in_features == 5
+
+
+@pytest.mark.not_repeated
+def test_the_methods_topics_follow_their_dirichlet():
+    concentration = torch.tensor([0.05, 0.7, 3.0], dtype=torch.float64)
+    uniform = torch.rand(100_000, 3 * (1 + BOOST), generator=torch.Generator().manual_seed(0)).clamp(min=1e-7)
+    topics = _drawn(Dirichlet(concentration.expand(len(uniform), 3)), uniform)
+    for own, drawn in zip(concentration.tolist(), topics.T, strict=True):
+        assert stats.kstest(drawn, stats.beta(own, float(concentration.sum()) - own).cdf).statistic < 0.01
+
+
+def test_a_file_that_the_method_names_counts_as_code_to_trust():
+    assert python_files({"method": {"name": "hduva", "topic_backbone": "net.py"}}) == ["net.py"]
