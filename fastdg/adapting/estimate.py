@@ -13,7 +13,7 @@ from fastdg.adapting.rehearsal import AS_IT_IS, Answers, Case
 from fastdg.adapting.source import Source
 from fastdg.adapting.steps import TO_LABEL, Rows, corrected_by
 from fastdg.objectives import LIMITS
-from fastdg.predicting.coverage import HeldOut
+from fastdg.predicting.coverage import Answered
 from fastdg.tuning.rules import EXPECTATION_LEVEL, next_value
 
 FOLDS, FEWEST_LABELS, ENOUGH_LABELS = 5, 10, 100  # to say anything of the score; to calibrate sets and intervals
@@ -63,7 +63,7 @@ def on_own_labels(source: Source, rows: Rows, steps: Sequence[str]) -> OwnLabels
     return OwnLabels(Answers(source, outputs, rows.labels), Answers(source, fitted, rows.labels), nearest, nearness)
 
 
-def for_coverage(cases: Sequence[Case], steps: Sequence[str], own: OwnLabels | None) -> tuple[HeldOut, str]:
+def for_coverage(cases: Sequence[Case], steps: Sequence[str], own: OwnLabels | None) -> tuple[Answered, str]:
     """And what they are of. Each held-out domain counts alike, unless it is small."""
     if own is not None and len(own.held_out.labels) >= ENOUGH_LABELS:
         each, what = {0: own.held_out}, "the new data's labels"
@@ -71,7 +71,7 @@ def for_coverage(cases: Sequence[Case], steps: Sequence[str], own: OwnLabels | N
         each = {case.domain: case.answers(steps).at(slice(500)) for case in cases if case.kind == AS_IT_IS}
         what = "held-out training domains"
     parts = ((*one.in_own_units(), torch.full((len(one.labels),), -1 - domain)) for domain, one in each.items())
-    return HeldOut(*map(torch.cat, zip(*parts, strict=True))), what
+    return Answered(*map(torch.cat, zip(*parts, strict=True))), what
 
 
 def estimate_of(

@@ -89,7 +89,7 @@ def cases_for(experiment: Experiment, task: Encoded, rows: int, labels: int) -> 
     )
     for learner, fold in tqdm(answers, "training without each domain", len(folds), leave=False, disable=None):
         run, scored = learner.run, fold.seen.data
-        source = Source(run.model, learner.task.train, len(task.encoder.shape) == 1, run.selection.runtime)
+        source = Source(run.model, learner.task.train, len(task.encoder.shape) == 1, run.runtime.for_evaluation())
         for domain in _largest(scored, -(-DOMAINS // len(folds))):
             some = domain.subset(torch.randperm(len(domain), generator=generator_for("case"))[: SHOWN + SCORED])
             whole = Rows.of(source, source.vectors_of(some), torch.arange(len(some)), source.standardised(some.labels))

@@ -82,7 +82,7 @@ class Source:
     runtime: Runtime
 
     def __post_init__(self) -> None:
-        self.goal = self.train.goal
+        self.goal, self.scaling = self.train.goal, self.model.output_scaling()
         self.front, self.back = halves(self.model.eval(), self.takes_vectors)
         self.sample = self.train.subset(torch.randperm(len(self.train), generator=generator_for("source"))[:MOST_ROWS])
         self.vectors, self.labels = self.vectors_of(self.sample), self.standardised(self.sample.labels)
@@ -109,12 +109,6 @@ class Source:
             return self.outputs_of(self.vectors[:1])[:0]
         batches = infer(self.back, unlabelled(vectors), Runtime(self.runtime.loader))
         return torch.cat([batch.float().cpu() for batch in batches])
-
-    @cached_property
-    def scaling(self) -> Tensor:
-        if hasattr(self.model, "label_scaling"):
-            return self.model.get_buffer("label_scaling").cpu().double()
-        return torch.tensor([[0.0], [1.0]], dtype=torch.float64)
 
     def standardised(self, labels: Tensor) -> Tensor:
         if self.goal.has_classes:

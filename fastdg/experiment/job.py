@@ -36,13 +36,12 @@ from fastdg.models.backbones import is_file
 from fastdg.models.small import BUILT_IN, FOR_VECTORS
 from fastdg.objectives import merit, metric_behind
 from fastdg.outputs import EVIDENCE, REPORT, RESULTS, read_json
-from fastdg.predicting.coverage import HeldOut, calibrate
+from fastdg.predicting.coverage import Answered, calibrate
 from fastdg.predicting.predictor import Predictor
 from fastdg.reading.sources import read, what_is_unlearnable
 from fastdg.reading.task import Request, Task, skipped_notes
 from fastdg.train.checkpoint import RunFolder, SharedFolder, read_checkpoint
 from fastdg.train.evaluation import Observed
-from fastdg.train.results import observed_splits, results_of
 from fastdg.train.run import Run
 from fastdg.train.settings import Settings
 from fastdg.train.sharing import SharedStages
@@ -108,8 +107,8 @@ class Job:
         ):
             learner.train()
             self._keep_errors()
-        self.observed = observed_splits(run, self.observe, self.task.test)  # Nothing of the test data is scored before.
-        results = results_of(run, self.observed, trainer.results() if trainer else {"compiled": {}, "best_epoch": None})
+        self.observed = run.observed_splits(self.observe, self.task.test)  # Nothing of the test data is scored before.
+        results = run.results(self.observed, trainer.results() if trainer else {"compiled": {}, "best_epoch": None})
         results["learnt"] = learner.learnt
         results["columns"] = with_importance(profile(self.task), self.task, run)
         results["warnings"] = [
@@ -127,7 +126,8 @@ class Job:
     def observe(self, data: DomainDataset) -> Observed:
         run = self.run
         with run.runtime.seeded(run.settings.seed, "evaluation"):
-            return Predictor(self.task.encoder, run.model, self.learner.blueprint).observe(data, run.selection.runtime)
+            predictor = Predictor(self.task.encoder, run.model, self.learner.blueprint)
+            return predictor.observe(data, run.runtime.for_evaluation())
 
     def _keep_errors(self) -> None:
         """For `--coverage`."""
@@ -135,7 +135,7 @@ class Job:
         if seen is None and run.val and self.task.context.request.val_domains and not run.data.goal.has_positions:
             seen = self.observe(run.val)
         if seen is not None and (outputs := outputs_of(seen)).shape[1]:
-            calibrate(run.model, HeldOut(outputs, seen.data.labels, seen.data.domains), self.task.train, run.runtime)
+            calibrate(run.model, Answered(outputs, seen.data.labels, seen.data.domains), self.task.train, run.runtime)
 
     def _report(self, folder: RunFolder, results: dict[str, Any]) -> None:
         split, seen = list(self.observed.items())[-1]
@@ -162,7 +162,7 @@ class Job:
         if saved and trainer and self.task.test:  # No digest covers its test data, so its score must bear it out.
             run.model.load_state_dict(saved["best_weights"])
             trainer.method.after_training()
-            score = self.observe(self.task.test).scores([usual := run.selection.usual])[usual]
+            score = self.observe(self.task.test).scores([usual := run.usual])[usual]
             if not math.isclose(score or 0, (results["splits"]["test"] or {}).get(usual) or 0, rel_tol=1e-4):
                 return None
         return results

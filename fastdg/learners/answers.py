@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from fastdg.encoding.kinds import Encoded
@@ -14,7 +13,7 @@ from fastdg.learners.folds import Folds
 from fastdg.learners.learner import Learner
 from fastdg.learners.network import Network
 from fastdg.train.evaluation import Observed, observe
-from fastdg.train.held_out import HeldOut, fold_numbers
+from fastdg.train.held_out import HeldOut
 
 OVERSHOOTS = (0.0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6)  # as shares of the labels' range
 AS_GOOD = 0.002  # of the held-out loss; within it, the smaller overshoot is taken
@@ -35,7 +34,7 @@ def held_out_answers(
             run, data = learner.run, scored or learner.run.val
             assert data is not None
             with run.runtime.seeded(learner.seed, "evaluation"):
-                seen = observe(run.model, data, run.selection.runtime, detail=False)
+                seen = observe(run.model, data, run.runtime.for_evaluation(), detail=False)
             if not math.isfinite(seen.loss):
                 raise FloatingPointError("the model's outputs are NaN or infinite")
             is_open = isinstance(learner, Network) and learner.may_overshoot
@@ -45,16 +44,16 @@ def held_out_answers(
 
 def gathered(task: Encoded, folds: Sequence[FoldAnswers]) -> tuple[HeldOut, dict[str, Any]]:
     """All the folds' answers, and the settings with which a model of all the rows answers as they did."""
-    data = task.train.at_positions(torch.cat([fold.seen.data.positions for fold in folds]))
-    numbers, learnt = fold_numbers([len(fold.seen.data) for fold in folds]), folds[0].learnt
+    learnt = folds[0].learnt
 
     def within(overshoot: float) -> HeldOut:
-        each = [outputs_of(fold.seen) for fold in folds]
-        for place, fold in enumerate(folds):
+        each = []
+        for fold in folds:
+            outputs = outputs_of(fold.seen)
             if fold.trained_on is not None:
-                least, most = bounds_of(fold.trained_on, overshoot).to(each[place])
-                each[place] = each[place].clamp(least, most)
-        return HeldOut(torch.cat(each)[None].double(), data, centre_of(task.train), numbers)
+                outputs = outputs.clamp(*bounds_of(fold.trained_on, overshoot).to(outputs))
+            each.append((fold.seen.data, outputs[None]))
+        return HeldOut.of(task.train, each, centre_of(task.train))
 
     if folds[0].trained_on is None:
         return within(0), learnt

@@ -13,7 +13,7 @@ from fastdg.data.dataset import DomainDataset
 from fastdg.learners.answers import gathered, held_out_answers
 from fastdg.learners.calibration import centre_of
 from fastdg.learners.folds import folds_of, usual_rule
-from fastdg.learners.learner import Assignment, Learner, scaling_of
+from fastdg.learners.learner import Assignment, Learner
 from fastdg.models.blueprint import Blueprint
 from fastdg.models.trees import Members
 
@@ -68,10 +68,10 @@ class Blend(Learner):
 
     def _head(self, weights: torch.Tensor) -> nn.Linear:
         """Each model has standardised a regression's targets in its own way."""
-        centre, (mean, deviation) = centre_of(self.task.train), scaling_of(self.run.model)
+        centre, (mean, deviation) = centre_of(self.task.train), self.run.model.output_scaling()
         blocks, bias = [], centre - mean
         for weight, member in zip(weights, self.members, strict=True):
-            its_mean, its_deviation = scaling_of(member.run.model)
+            its_mean, its_deviation = member.run.model.output_scaling()
             blocks.append(torch.diag(weight * its_deviation / deviation))
             bias = bias + weight * (its_mean - centre)
         head = nn.utils.skip_init(nn.Linear, len(blocks) * len(centre), len(centre), device=self.run.runtime.device)

@@ -9,7 +9,7 @@ from fastdg._shared._errors import InputError
 from fastdg.data.dataset import DomainDataset
 from fastdg.learners.boosting import Arrays, Boosters, ForestParts, best_rounds
 from fastdg.learners.calibration import centre_of
-from fastdg.learners.learner import Assignment, Fold, Learner, inputs_of, scaling_of
+from fastdg.learners.learner import Assignment, Fold, Learner, inputs_of
 from fastdg.models.blueprint import Blueprint
 from fastdg.models.trees import Trees
 from fastdg.train.held_out import held_out_masks
@@ -69,7 +69,7 @@ class Forest(Learner):
 
     def _in_its_units(self, data: DomainDataset) -> DomainDataset:
         if data.goal.has_units:
-            data, (mean, deviation) = data.with_inputs_of(data), scaling_of(self.run.model)
+            data, (mean, deviation) = data.with_inputs_of(data), self.run.model.output_scaling()
             data.labels = (data.labels - mean) / deviation
         return data
 

@@ -160,15 +160,8 @@ def has_features(model: Any) -> bool:
     return is_pretrained and bool(model.pretrained or has_weights(model.backbone))
 
 
-def scaling_of(model: Classifier) -> Tensor:
-    """The mean and the deviation that turn its head's outputs into its own."""
-    if hasattr(model, "label_scaling"):
-        return model.get_buffer("label_scaling").cpu().double()
-    return torch.tensor([[0.0], [1.0]]).double().expand(2, len(model.classes or ()))
-
-
 def _calibrate(model: Classifier, centre: Tensor, factor: float) -> None:
-    head, (mean, deviation) = model.head, scaling_of(model)
+    head, (mean, deviation) = model.head, model.output_scaling()
     assert isinstance(head, nn.Linear)
     centre = ((centre - mean) / deviation).to(head.bias)
     head.weight.data, head.bias.data = factor * head.weight.data, centre.lerp(head.bias.data, factor)

@@ -27,10 +27,11 @@ class HDUVAMethod(Method, HDUVASettings, flag="hduva"):
         self.code_width = settings["zy_dim"] = max(self.zy_dim, classes)
         usual = "cnn" if x.dim() == 4 else "mlp"
         names = [settings.pop(f"{part}_backbone") or usual for part in ("topic", "domain")]
-        encoders = [build_backbone(name, x.shape[1:], classes, pretrained=True).to(x) for name in names]
-        self.vae = HDUVA(self.model.featurizer, encoders[0], encoders[1], x, classes, **settings)
+        device = self.context.runtime.device
+        topic, domain = (build_backbone(name, x.shape[1:], classes, True).to(device, x.dtype) for name in names)
+        self.vae = HDUVA(self.model.featurizer, topic, domain, x, classes, **settings)
         self.vae.featurizer[0] = self.vae.head = nn.Identity()  # The model has these.
-        self.vae.to(x)
+        self.vae.to(x.dtype)
 
     def forward(self, batch: Batch) -> Outputs:
         widths = {"kl_y": self.code_width, "kl_x": self.zx_dim, "kl_d": self.zd_dim}

@@ -70,6 +70,11 @@ class Classifier(nn.Module):
         dtype = torch.promote_types(like.dtype, widest(like.device) if is_far else torch.float32)
         self.register_buffer("label_scaling", torch.stack([mean, deviation]).to(like.device, dtype))
 
+    def output_scaling(self) -> Tensor:
+        """On the CPU and in float64: the mean and the deviation that turn the head's outputs into the model's."""
+        unscaled = torch.tensor([[0.0], [1.0]]).expand(2, len(self.classes or ()))
+        return getattr(self, "label_scaling", unscaled).cpu().double()
+
     def set_threshold(self, offsets: Tensor) -> None:
         self.register_buffer("class_offsets", offsets.to(next(self.parameters()).device, torch.float32, copy=True))
 

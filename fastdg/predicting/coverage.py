@@ -64,7 +64,7 @@ class Coverage(NamedTuple):
         return torch.stack(columns, 1)
 
 
-class HeldOut(NamedTuple):
+class Answered(NamedTuple):
     """Rows, as models that had not seen them answered."""
 
     outputs: Tensor
@@ -73,7 +73,7 @@ class HeldOut(NamedTuple):
 
 
 def calibrate(
-    model: Classifier, held: HeldOut, train: DomainDataset, runtime: Runtime, known_rows: DomainDataset | None = None
+    model: Classifier, held: Answered, train: DomainDataset, runtime: Runtime, known_rows: DomainDataset | None = None
 ) -> None:
     """Give the model its sets and intervals. It knows `known_rows`, and by default the training data."""
     known, away, domains = _known_of(model, known_rows or train, Runtime(runtime.loader))
@@ -109,7 +109,7 @@ def _heed(errors: Tensor, held: Tensor, away: Tensor, domains: Tensor) -> Tensor
     return ((1 + pairs.T.corrcoef()[0, 1]) / 2).nan_to_num(1)
 
 
-def _coverage_of(held: HeldOut, train: DomainDataset, reach: Tensor, away: Tensor, domains: Tensor) -> Coverage:
+def _coverage_of(held: Answered, train: DomainDataset, reach: Tensor, away: Tensor, domains: Tensor) -> Coverage:
     outputs = held.outputs.cpu().double().reshape(len(held.labels), -1)
     errors = train.goal.errors(outputs, held.labels)
     outputs = outputs[:, : errors.shape[1]]

@@ -135,7 +135,7 @@ def _difference(
         found = run(check.inputs, check.texts)
     if found.shape != expected.shape:
         raise InputError(f"{failure} gives the shape {list(found.shape)}, and the model {list(expected.shape)}")
-    mean, deviation = model.get_buffer("label_scaling") if hasattr(model, "label_scaling") else (0, 1)
+    mean, deviation = model.output_scaling()
     scale = deviation * ((expected - mean) / deviation).abs().amax(1, keepdim=True).clamp(min=1)
     rounding = 4 * torch.finfo(expected.dtype).eps * expected.abs()  # A target's mean may dwarf its deviation.
     parts = [*model.modules(), *encoder.networks()]

@@ -12,7 +12,7 @@ from fastdg.data import DomainDataset
 from fastdg.models import Classifier
 from fastdg.models.linear import Head, candidates
 from fastdg.train.evaluation import first_output
-from fastdg.train.held_out import HeldOut, fold_numbers, held_out_masks
+from fastdg.train.held_out import HeldOut, held_out_masks
 from fastdg.train.inference import infer
 from fastdg.train.run import Run
 
@@ -63,13 +63,11 @@ def _fitted(features: Tensor, data: DomainDataset, folds: list[tuple[Tensor, Ten
         return torch.stack([weight for weight, _ in heads]), torch.stack([bias for _, bias in heads])
 
     weights, biases = fitted_on(slice(None))
-    shares = torch.eye(len(weights))[0]
-    if folds:
-        held = [mask.nonzero()[:MOST_JUDGED, 0] for _, mask in folds]
-        fits = (fitted_on(train) for train, _ in folds)
-        answers = torch.cat([x[rows] @ w.mT + b[:, None] for rows, (w, b) in zip(held, fits, strict=True)], 1).double()
-        sizes = list(map(len, held))
-        shares = _shares(HeldOut(answers, data.subset(torch.cat(held)), torch.zeros(outputs), fold_numbers(sizes)))
+    answers = []
+    for train, held in folds:
+        rows, (its_weights, its_biases) = held.nonzero()[:MOST_JUDGED, 0], fitted_on(train)
+        answers.append((data.subset(rows), x[rows] @ its_weights.mT + its_biases[:, None]))
+    shares = _shares(HeldOut.of(data, answers, torch.zeros(outputs))) if folds else torch.eye(len(weights))[0]
     weight, bias = (shares[:, None, None] * weights).sum(0) / scale, shares @ biases
     return weight, bias - weight @ centre
 

@@ -3,6 +3,7 @@
 A blend's outputs are `centre + sum(weight * (member's - centre))`. Calibration is the same, for one member.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,6 +68,16 @@ class HeldOut(NamedTuple):
     data: DomainDataset  # those rows
     centre: Tensor
     folds: Tensor  # each row's
+
+    @staticmethod
+    def of(rows: DomainDataset, folds: Sequence[tuple[DomainDataset, Tensor]], centre: Tensor) -> "HeldOut":
+        """From each fold's part of `rows`, with its members' outputs for that part."""
+        parts, outputs = zip(*folds, strict=True)
+        if not all(one.isfinite().all() for one in outputs):
+            raise FloatingPointError("the model's outputs are NaN or infinite")
+        numbers = torch.arange(len(parts)).repeat_interleave(torch.tensor([*map(len, parts)]))
+        data = rows.at_positions(torch.cat([part.positions for part in parts]))
+        return HeldOut(torch.cat(outputs, 1).double(), data, centre, numbers)
 
     def at(self, rows: Tensor) -> "HeldOut":
         return HeldOut(self.outputs[:, rows], self.data.subset(rows), self.centre, self.folds[rows])
@@ -139,7 +150,3 @@ class HeldOut(NamedTuple):
         return Observed(
             data, predictions, float(self.losses(outputs).mean()), data.subset(torch.arange(0)), nothing, nothing
         )
-
-
-def fold_numbers(sizes: list[int]) -> Tensor:
-    return torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
