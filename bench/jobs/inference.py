@@ -64,7 +64,7 @@ def _embedding(rows: int) -> Line:
     data, featurizer = _vectors(rows, 128, 10), nn.Linear(128, 128)
 
     def ours() -> Tensor:
-        return embed(featurizer, data.labels, RunContext(Settings(), Runtime.of(featurizer), data)).features
+        return embed(featurizer, RunContext(Settings(), Runtime.of(featurizer), data))[0]
 
     def theirs() -> Tensor:
         return _by_hand(lambda x: F.normalize(featurizer(x)), data.x)

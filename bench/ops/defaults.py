@@ -61,7 +61,7 @@ def embedding(rows: int, width: int, device: str, tiny: bool) -> Problem:
     context, x = RunContext(Settings(), Runtime.of(featurizer), data), whole.x[data.positions.to(device)]
 
     def ours() -> Tensor:
-        return embed(featurizer, data.labels, context).features
+        return embed(featurizer, context)[0]
 
     @torch.no_grad()
     def by_hand() -> Tensor:

@@ -6,7 +6,7 @@ from fastdg._shared._text import aligned, printable
 from fastdg.experiment.figures import beside_the_guess, in_digits, written
 from fastdg.experiment.job import Job
 from fastdg.objectives import OBJECTIVES, merit, metric_behind
-from fastdg.train.selection import Record
+from fastdg.train.trainer import Record
 
 MOST_DOMAINS, WORST_SHOWN = 20, 5  # A split with more domains than the first shows only its worst.
 

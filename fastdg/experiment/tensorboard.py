@@ -4,7 +4,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from fastdg.train.selection import Record
+from fastdg.train.trainer import Record
 
 FOLDER = "tensorboard"
 

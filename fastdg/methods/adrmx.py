@@ -3,11 +3,9 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdg import grad_reverse, setting, supcon
+from fastdg import Batch, Method, Outputs, grad_reverse, setting, supcon
 from fastdg.methods.parts import domain_outputs, within_classes
-from fastdg.models import Outputs
 from fastdg.models.layers import trainable_copy
-from fastdg.train import Batch, Method
 
 HIDDEN, TEMPERATURE = 256, 0.07
 

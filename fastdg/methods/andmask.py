@@ -2,9 +2,8 @@
 
 import math
 
-from fastdg import setting
+from fastdg import Batch, Method, Step, setting
 from fastdg._shared import _private
-from fastdg.train import Batch, Method, Step
 
 
 class ANDMask(Method, flag="andmask"):

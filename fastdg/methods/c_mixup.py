@@ -30,8 +30,7 @@ class CMixup(MixupMethod, flag="c-mixup"):
         own = self.targets[samples]
         low = torch.searchsorted(self.first, own[:, :1] - REACH)
         high = torch.searchsorted(self.first, own[:, :1] + REACH, right=True)
-        candidates = self.order[
-            low + torch.randint(1 << 62, (len(own), CANDIDATES), generator=generator) % (high - low)
-        ]
+        luck = torch.randint(1 << 62, (len(own), CANDIDATES), generator=generator)
+        candidates = self.order[low + luck % (high - low)]
         nearness = (self.targets[candidates] - own[:, None]).square().sum(2).div(-2).softmax(1)
         return candidates.gather(1, torch.multinomial(nearness, 1, generator=generator))[:, 0]

@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastdg import coral, mmd, setting
-from fastdg.models import Outputs
-from fastdg.train import Batch, Method
+from fastdg import Batch, Method, Outputs, coral, mmd, setting
 
 
 class CausIRLCORAL(Method, flag="causirl-coral"):

@@ -3,13 +3,10 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.func import functional_call
 
-from fastdg import setting
+from fastdg import Batch, Method, Outputs, setting
 from fastdg.methods.dann import HIDDEN
-from fastdg.methods.parts import domain_outputs
-from fastdg.models import Outputs
-from fastdg.train import Batch, Method
+from fastdg.methods.parts import domain_outputs, held_still
 
 
 class _Adversary(nn.Module):
@@ -55,8 +52,7 @@ class CDANN(Method, flag="cdann"):
 
         if batch.step % 2:
             return {"domain": error(self.adversary(features.detach(), classes))}
-        frozen = {name: weight.detach() for name, weight in self.adversary.named_parameters()}
-        guesses = functional_call(self.adversary, frozen, (features, classes))
+        guesses = held_still(self.adversary, features, classes)
         return super().losses(batch, outputs) | {"confusion": -self.penalty * error(guesses)}
 
     def skips_modules(self) -> bool:

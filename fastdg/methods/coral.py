@@ -4,10 +4,8 @@ from typing import Literal
 
 from torch import Tensor
 
-from fastdg import coral, setting
-from fastdg.methods.aligning import two_sides
-from fastdg.models import Outputs
-from fastdg.train import Batch, Method
+from fastdg import Batch, Method, Outputs, coral, setting
+from fastdg.methods.parts import two_sides
 
 
 class CORAL(Method, flag="coral"):
@@ -26,9 +24,8 @@ class CORAL(Method, flag="coral"):
         distance = coral(features, batch.domains, num_domains=count, convention=self.convention, group=batch.group)
         terms = super().losses(batch, outputs) | {"coral": self.penalty * distance}
         if new := self.unlabelled_outputs(batch):
-            terms["coral_to_new"] = self.penalty * coral(
-                **two_sides(batch, features, new.features), convention=self.convention
-            )
+            sides = two_sides(batch, features, new.features)
+            terms["coral_to_new"] = self.penalty * coral(**sides, convention=self.convention)
         return terms
 
     def ops(self) -> tuple[str, ...]:

@@ -5,13 +5,10 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.func import functional_call
 
-from fastdg import grad_reverse, setting
+from fastdg import Batch, Method, Outputs, grad_reverse, setting
 from fastdg._shared._errors import InputError
-from fastdg.methods.parts import MOST_OUTPUTS
-from fastdg.models import Outputs
-from fastdg.train import Batch, Method
+from fastdg.methods.parts import MOST_OUTPUTS, held_still
 
 HIDDEN = 256
 
@@ -58,8 +55,7 @@ class DANN(Method, flag="dann"):
             return super().losses(batch, outputs) | {"domain": error(guesses)}
         if batch.step % 2:
             return {"domain": error(self.discriminator(features.detach()))}
-        frozen = {name: weight.detach() for name, weight in self.discriminator.named_parameters()}
-        guesses = functional_call(self.discriminator, frozen, (features,))
+        guesses = held_still(self.discriminator, features)
         return super().losses(batch, outputs) | {"confusion": -scale * error(guesses)}
 
     def skips_modules(self) -> bool:

@@ -4,12 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdg import setting
+from fastdg import Method, setting
 from fastdg._shared._errors import InputError
 from fastdg._shared._random import generator_for
 from fastdg.data.sampling import hold_out
 from fastdg.methods.parts import linear_head
-from fastdg.train import Method
 from fastdg.train.inference import infer
 
 ABSENT = -30.0  # the logit of an output that no training sample has
@@ -29,7 +28,7 @@ class DFR(Method, flag="dfr"):
         linear_head(self)
         # Not the validation data, whose scores would then be those of training.
         rest, aside = hold_out(self.data, self.aside, generator_for(self.context.settings.seed, "aside"))
-        if aside is None or len(aside.labels.unique()) < max(2, len(self.data.labels.unique())):
+        if len(aside.labels.unique()) < max(2, len(self.data.labels.unique())):
             raise InputError("dfr needs every class among the samples that it keeps aside; raise --aside")
         vars(self)["data"], self._aside = rest, aside
 
@@ -48,9 +47,8 @@ class DFR(Method, flag="dfr"):
         deviation, mean = torch.std_mean(features, 0, correction=0)
         deviation = deviation.masked_fill(deviation < 1e-12, 1)
         fitted = LogisticRegression(C=1 / self.penalty, max_iter=1000)
-        fitted.fit(
-            (features - mean) / deviation, self._aside.labels, (len(groups) / len(sizes) / sizes[groups]).numpy()
-        )
+        sample_weights = len(groups) / len(sizes) / sizes[groups]
+        fitted.fit((features - mean) / deviation, self._aside.labels, sample_weights.numpy())
         rows = torch.column_stack([torch.from_numpy(fitted.coef_) / deviation, torch.from_numpy(fitted.intercept_)])
         matrix = F.pad(rows.new_zeros(linear_head(self).weight.shape), (0, 1), value=ABSENT)
         matrix[fitted.classes_] = torch.cat([-rows, rows]) / 2 if len(rows) == 1 else rows

@@ -4,12 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdg import setting
+from fastdg import Batch, Method, Outputs, setting
 from fastdg._shared._numeric import widened
 from fastdg.methods.parts import input_sample
-from fastdg.models import Outputs
 from fastdg.models.layers import mode
-from fastdg.train import Batch, Method
 
 
 class DIAL(Method, flag="dial"):

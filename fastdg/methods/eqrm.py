@@ -5,10 +5,8 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from fastdg import setting
+from fastdg import Batch, Outputs, setting
 from fastdg.methods.warming import AfterWarmUp
-from fastdg.models import Outputs
-from fastdg.train import Batch
 
 ROUNDS, MARKS = 4, 256  # of the search for the quantile, which is as fine as 32 bisections and never waits for a GPU
 

@@ -1,6 +1,6 @@
 """Empirical risk minimisation."""
 
-from fastdg.train import Method
+from fastdg import Method
 
 
 class ERM(Method, flag="erm"):

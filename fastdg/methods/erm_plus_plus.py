@@ -5,10 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fastdg import setting
+from fastdg import Batch, Method, Stage, setting
 from fastdg._shared._errors import InputError
 from fastdg.models.layers import mode
-from fastdg.train import Batch, Method, Stage
 from fastdg.train.settings import Settings
 
 
@@ -26,16 +25,7 @@ class ERMPlusPlus(Method, flag="erm++"):
                 features = batch.through(self.model, self.model.featurizer, batch.x)
             return {"head": batch.mean(batch.sample_losses(self.model.head(features))[: batch.count])}
 
-        size, head = self.context.settings.batch_size or self.default_batch_size(), self.model.head
+        head = self.model.head
         if not any(weight.requires_grad for weight in head.parameters()):
             raise InputError("erm++ needs a head with weights to train")
-        return [
-            Stage(
-                name="head",
-                epochs=self.head_epochs,
-                modules={"head": head},
-                losses=losses,
-                draws=self.draws,
-                batch_size=size,
-            )
-        ]
+        return [Stage(name="head", epochs=self.head_epochs, modules={"head": head}, losses=losses, draws=self.draws)]

@@ -1,8 +1,7 @@
 """Fish (Shi and others, arXiv 2104.09937)."""
 
-from fastdg import setting
+from fastdg import Batch, Method, Step, setting
 from fastdg._shared import _private
-from fastdg.train import Batch, Method, Step
 
 
 class Fish(Method, flag="fish"):

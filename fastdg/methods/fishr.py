@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdg import setting
+from fastdg import Batch, Outputs, setting
 from fastdg._shared._errors import InputError
+from fastdg._shared._numeric import accumulating
+from fastdg.methods.parts import domain_outputs
 from fastdg.methods.warming import AfterWarmUp
-from fastdg.models import Outputs
-from fastdg.train import Batch
 
 MOST_REMEMBERED = 16  # domains; of more, each is seen too seldom for a moving average
 
@@ -29,13 +29,10 @@ class Fishr(AfterWarmUp, flag="fishr"):
         if not isinstance(head := self.model.head, nn.Linear):
             raise InputError("Fishr needs a head that is one nn.Linear")
         self.has_bias = head.bias is not None
-        self.rows = ((self.data.domains.bincount() > 0).cumsum(0) - 1).to(head.weight.device)
-        if (count := len(self.data.present_domains())) <= MOST_REMEMBERED:
-            shape, dtype = (
-                (count, head.out_features, head.in_features + self.has_bias),
-                torch.promote_types(head.weight.dtype, torch.float32),
-            )
-            self.state["past"] = head.weight.new_zeros(shape, dtype=dtype)
+        self.rows, count = domain_outputs(self)
+        if count <= MOST_REMEMBERED:
+            shape = count, head.out_features, head.in_features + self.has_bias
+            self.state["past"] = head.weight.new_zeros(shape, dtype=accumulating(head.weight.dtype))
 
     def losses(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
         terms, on = super().losses(batch, outputs), batch.progress > self.warm_up

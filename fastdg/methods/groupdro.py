@@ -6,10 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fastdg import setting
+from fastdg import Batch, Method, Outputs, setting
 from fastdg._shared._errors import InputError
-from fastdg.models import Outputs
-from fastdg.train import Batch, Method
 
 
 class GroupDRO(Method, flag="groupdro"):

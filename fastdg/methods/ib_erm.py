@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
-from fastdg import setting
+from fastdg import Batch, Outputs, setting
 from fastdg.methods.warming import AfterWarmUp
-from fastdg.models import Outputs
-from fastdg.train import Batch
 
 
 class IBERM(AfterWarmUp, flag="ib-erm"):
@@ -20,12 +18,10 @@ class IBERM(AfterWarmUp, flag="ib-erm"):
         terms, features = super().losses(batch, outputs), outputs.features.flatten(1)
         if batch.progress <= self.warm_up:
             return terms
-        centred = (
-            features - batch.domain_means(features.detach())[torch.searchsorted(batch.present_domains, batch.domains)]
-        )
-        variances = (
-            batch.domain_means(centred.square().mean(1)) * batch.domain_sizes / (batch.domain_sizes - 1).clamp(min=1)
-        )
+        means = batch.domain_means(features.detach())
+        centred = features - means[torch.searchsorted(batch.present_domains, batch.domains)]
+        sizes = batch.domain_sizes
+        variances = batch.domain_means(centred.square().mean(1)) * sizes / (sizes - 1).clamp(min=1)
         return terms | {"variance": self.penalty * variances.mean()}
 
     def resets_optimizer(self) -> bool:

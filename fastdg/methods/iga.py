@@ -2,10 +2,9 @@
 
 import torch
 
-from fastdg import setting
+from fastdg import Batch, Method, Step, setting
 from fastdg._shared import _private
 from fastdg.models.compiling import uncompiled
-from fastdg.train import Batch, Method, Step
 
 
 class IGA(Method, flag="iga"):

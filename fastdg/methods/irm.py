@@ -2,10 +2,8 @@
 
 from torch import Tensor
 
-from fastdg import irm_penalty, setting
+from fastdg import Batch, Outputs, irm_penalty, setting
 from fastdg.methods.warming import RiskPenalty
-from fastdg.models import Outputs
-from fastdg.train import Batch
 
 
 class IRM(RiskPenalty, flag="irm"):

@@ -7,14 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdg import setting
+from fastdg import Batch, DomainDataset, Draw, Method, Outputs, setting
 from fastdg._shared._errors import InputError
 from fastdg._shared._numeric import widened
 from fastdg._shared._random import generator_for
-from fastdg.data import DomainDataset
 from fastdg.methods.parts import input_sample
-from fastdg.models import Outputs
-from fastdg.train import Batch, Draw, Method
 
 CANDIDATES = 2000  # orders, among which the puzzles are chosen
 
@@ -41,16 +38,11 @@ class JiGen(Method, flag="jigen"):
 
     def setup(self) -> None:
         features, (height, width) = self.context.first_output(self.model.featurizer), self.image_size()
-        pixels = torch.arange(height * width).view(height, width)[
-            : height - height % self.grid, : width - width % self.grid
-        ]
-        self.tiles = torch.stack(
-            [tile.flatten() for row in pixels.chunk(self.grid) for tile in row.chunk(self.grid, 1)]
-        )
-        self.tiles, self.orders = (
-            self.tiles.to(features.device),
-            _far_apart(self.grid**2, self.puzzles).to(features.device),
-        )
+        pixels = torch.arange(height * width).view(height, width)
+        rows = pixels[: height - height % self.grid, : width - width % self.grid].chunk(self.grid)
+        tiles = [tile.flatten() for row in rows for tile in row.chunk(self.grid, 1)]
+        self.tiles = torch.stack(tiles).to(features.device)
+        self.orders = _far_apart(self.grid**2, self.puzzles).to(features.device)
         self.area = height * width
         self.solver = nn.Linear(features.numel(), len(self.orders), dtype=features.dtype)
 
@@ -61,10 +53,8 @@ class JiGen(Method, flag="jigen"):
         return shape[1:]
 
     def draws(self, batch_size: int, generator: torch.Generator) -> Sequence[Draw]:
-        samples, luck = (
-            torch.randperm(len(self.data), generator=generator),
-            torch.rand(len(self.data), generator=generator),
-        )
+        samples = torch.randperm(len(self.data), generator=generator)
+        luck = torch.rand(len(self.data), generator=generator)
         puzzles = torch.randint(1, len(self.orders), samples.shape, generator=generator) * (luck < self.shuffled)
         return list(map(Puzzles, samples.split(batch_size), puzzles.split(batch_size)))
 

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fastdg import setting
+from fastdg import Batch, Method, Stage, setting
 from fastdg.models.layers import trainable_copy
-from fastdg.train import Batch, Method, Stage
 
 
 class JTT(Method, flag="jtt"):
@@ -36,17 +35,15 @@ class JTT(Method, flag="jtt"):
             self.state["wrong"] = self.context.runtime.ranks.joined(chosen).cpu() != self.data.labels
             return {"mistakes": float(self.state["wrong"].float().mean())}
 
-        return [
-            Stage(
-                name="first",
-                epochs=self.first_epochs,
-                modules={"featurizer": first[0], "head": first[1]},
-                losses=losses,
-                draws=super().draws,
-                batch_size=self.context.settings.batch_size or self.default_batch_size(),
-                between_epochs=find_mistakes,
-            )
-        ]
+        stage = Stage(
+            name="first",
+            epochs=self.first_epochs,
+            modules={"featurizer": first[0], "head": first[1]},
+            losses=losses,
+            draws=super().draws,
+            between_epochs=find_mistakes,
+        )
+        return [stage]
 
     def draws(self, batch_size: int, generator: torch.Generator) -> Sequence[Tensor]:
         """An epoch keeps its length. Evenly spaced marks give each sample its share, to within one draw."""

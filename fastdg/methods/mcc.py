@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
-from fastdg import setting
+from fastdg import Batch, Method, Outputs, setting
 from fastdg._shared._numeric import widened
-from fastdg.models import Outputs
-from fastdg.train import Batch, Method
 
 
 class MCC(Method, flag="mcc"):

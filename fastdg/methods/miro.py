@@ -6,10 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdg import setting
-from fastdg.models import Outputs
+from fastdg import Batch, Method, Outputs, setting
 from fastdg.models.layers import mode, trainable_copy
-from fastdg.train import Batch, Method
 
 FIRST_VARIANCE, EPSILON = 0.1, 1e-5
 
@@ -37,6 +35,5 @@ class MIRO(Method, flag="miro"):
             gaps = (gaps[:, : labelled.shape[1]] * labelled).sum(1) / labelled.sum(1).clamp(min=1)
         elif gaps.dim() > 2:
             gaps = gaps.flatten(2).mean(2)
-        return super().losses(batch, outputs) | {
-            "miro": self.penalty * batch.mean((gaps / variance + variance.log()).mean(1)) / 2
-        }
+        surprise = batch.mean((gaps / variance + variance.log()).mean(1))
+        return super().losses(batch, outputs) | {"miro": self.penalty * surprise / 2}

@@ -6,10 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastdg import setting
-from fastdg.models import Outputs
+from fastdg import Batch, Method, Outputs, setting
 from fastdg.models.layers import find_layer
-from fastdg.train import Batch, Method
 
 
 class MixStyle(Method, flag="mixstyle"):
@@ -29,12 +27,8 @@ class MixStyle(Method, flag="mixstyle"):
         by_size: dict[torch.Size, nn.Module] = {}
 
         def note(layer: nn.Module, _: Any, output: Any) -> None:
-            if (
-                isinstance(output, Tensor)
-                and output.dim() == 4
-                and output.shape[2:].numel() > 1
-                and list(layer.parameters())
-            ):
+            is_map = isinstance(output, Tensor) and output.dim() == 4 and output.shape[2:].numel() > 1
+            if is_map and list(layer.parameters()):
                 by_size[output.shape[2:]] = layer
 
         with ExitStack() as hooks:

@@ -7,15 +7,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from fastdg import setting
+from fastdg import Batch, DomainDataset, Draw, Method, Outputs, setting
 from fastdg._shared._errors import InputError
-from fastdg.data import DomainDataset
 from fastdg.data.loading import first_input, is_mixable
 from fastdg.data.transfer import tensors_in
 from fastdg.mixing.weights import draw_lam
-from fastdg.models import Outputs
 from fastdg.models.layers import find_layer, mixed_at, mode, output_of
-from fastdg.train import Batch, Draw, Method
 
 
 @dataclass(frozen=True)

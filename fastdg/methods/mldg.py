@@ -4,9 +4,8 @@ from itertools import cycle
 
 import torch
 
-from fastdg import setting
+from fastdg import Batch, Method, Step, setting
 from fastdg._shared import _private
-from fastdg.train import Batch, Method, Step
 
 
 class MLDG(Method, flag="mldg"):

@@ -2,10 +2,8 @@
 
 from torch import Tensor
 
-from fastdg import mmd, setting
-from fastdg.methods.aligning import two_sides
-from fastdg.models import Outputs
-from fastdg.train import Batch, Method
+from fastdg import Batch, Method, Outputs, mmd, setting
+from fastdg.methods.parts import two_sides
 
 
 class MMD(Method, flag="mmd"):

@@ -1,11 +1,13 @@
 """What several methods are built from. None of it waits for a GPU."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastdg import Batch, Method
 from fastdg._shared._errors import InputError
-from fastdg.train import Batch, Method
 
 MOST_OUTPUTS = 256  # More domains than that share a domain classifier's outputs, so a step's cost is bounded.
 SAMPLED = 128  # inputs, to learn their scale
@@ -27,6 +29,21 @@ def within_classes(labels: Tensor, luck: Tensor) -> Tensor:
     shuffle = luck.argsort()
     by_class = shuffle[labels[shuffle].argsort(stable=True)]
     return torch.empty_like(shuffle).scatter_(0, labels.argsort(stable=True), by_class)
+
+
+def two_sides(batch: Batch, features: Tensor, new: Tensor) -> dict[str, Any]:
+    """The arguments of `coral` or `mmd`, with all the training samples as one domain and the new ones as another."""
+    both = torch.cat([features.flatten(1), new.flatten(1)])
+    sides = (torch.arange(len(both), device=both.device) >= len(features)).long()
+    group = batch.group_of([count + len(new) for count in batch.counts])
+    return {"features": both, "domains": sides, "num_domains": 2, "group": group}
+
+
+def held_still(module: nn.Module, *inputs: Tensor) -> Tensor:
+    """Its output, with a gradient for the inputs and none for its own weights."""
+    frozen = {name: weight.detach() for name, weight in module.named_parameters()}
+    output: Tensor = torch.func.functional_call(module, frozen, inputs)
+    return output
 
 
 def linear_head(method: Method) -> nn.Linear:

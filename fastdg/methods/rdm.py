@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor
 
-from fastdg import mmd, setting
+from fastdg import Batch, Outputs, mmd, setting
 from fastdg.methods.parts import members_of
 from fastdg.methods.warming import AfterWarmUp
-from fastdg.models import Outputs
-from fastdg.train import Batch
 
 GAMMAS = [10.0**power for power in range(-4, 4)]
 

@@ -4,9 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdg import setting
-from fastdg.models import Outputs
-from fastdg.train import Batch, Method
+from fastdg import Batch, Method, Outputs, setting
 
 
 class RSC(Method, flag="rsc"):

@@ -4,10 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdg import setting
+from fastdg import Batch, Method, Outputs, setting
 from fastdg._shared._errors import InputError
-from fastdg.models import Outputs
-from fastdg.train import Batch, Method
 
 EPSILON = 1e-5
 

@@ -2,9 +2,8 @@
 
 import torch
 
-from fastdg import setting
+from fastdg import Batch, Method, Step, setting
 from fastdg._shared import _private
-from fastdg.train import Batch, Method, Step
 
 
 class SANDMask(Method, flag="sandmask"):

@@ -2,9 +2,7 @@
 
 from torch import Tensor
 
-from fastdg import setting
-from fastdg.models import Outputs
-from fastdg.train import Batch, Method
+from fastdg import Batch, Method, Outputs, setting
 
 
 class SD(Method, flag="sd"):

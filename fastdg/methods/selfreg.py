@@ -6,10 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdg import setting
+from fastdg import Batch, Method, Outputs, setting
 from fastdg.methods.parts import within_classes
-from fastdg.models import Outputs
-from fastdg.train import Batch, Method
 
 FEATURE_WEIGHT, WIDEST = 0.3, 2048
 
@@ -33,9 +31,8 @@ class SelfReg(Method, flag="selfreg"):
         first, second = (within_classes(labels, batch.random(len(labels))) for _ in range(2))
 
         def gap(own: Tensor, others: Tensor) -> Tensor:
-            return lam * F.mse_loss(own, others[first]) + (1 - lam) * F.mse_loss(
-                own, others[second].lerp(others[first], lam)
-            )
+            to_one = lam * F.mse_loss(own, others[first])
+            return to_one + (1 - lam) * F.mse_loss(own, others[second].lerp(others[first], lam))
 
         risk = F.cross_entropy(logits, labels)
         gaps = gap(logits, logits) + FEATURE_WEIGHT * gap(features, self._projected(features))

@@ -4,10 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdg import setting
+from fastdg import Batch, Method, Outputs, setting
 from fastdg.methods.parts import errors_of, head_matrix, linear_head, members_of, with_ones
-from fastdg.models import Outputs
-from fastdg.train import Batch, Method
 
 
 class Transfer(Method, flag="transfer"):

@@ -6,12 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdg import setting
+from fastdg import Batch, Outputs, setting
 from fastdg._shared._numeric import widened
 from fastdg.methods.parts import domain_outputs, errors_of, head_matrix, members_of, with_ones
 from fastdg.methods.warming import AfterWarmUp
-from fastdg.models import Outputs
-from fastdg.train import Batch
 
 FITTING_STEPS, FITTING_RATE, SERIES_TERMS, LARGEST = 30, 0.1, 10, 10
 MOST_REMEMBERED = 16  # domains; of more, each pair is seen too seldom to learn its weight

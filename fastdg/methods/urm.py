@@ -1,12 +1,10 @@
 """Uniform risk minimisation (Krishnamachari, Ng and Foo, TMLR 2024)."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdg import setting
-from fastdg.models import Outputs
-from fastdg.train import Batch, Method
+from fastdg import Batch, Method, Outputs, setting
+from fastdg.methods.parts import held_still
 
 HIDDEN = 100
 
@@ -26,10 +24,8 @@ class URM(Method, flag="urm"):
     def losses(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
         features = outputs.features.flatten(1).tanh()
         noise = 2 * batch.own(batch.random(sum(batch.counts), features.shape[1])).to(features.dtype) - 1
-        frozen = {name: weight.detach() for name, weight in self.discriminator.named_parameters()}
-        passing = torch.func.functional_call(self.discriminator, frozen, features)
-        telling = F.softplus(-self.discriminator(noise)) + self.penalty * F.softplus(
-            self.discriminator(features.detach())
-        )
+        passing = held_still(self.discriminator, features)
+        on_noise = F.softplus(-self.discriminator(noise))
+        telling = on_noise + self.penalty * F.softplus(self.discriminator(features.detach()))
         terms = {"uniformity": self.penalty * batch.mean(F.softplus(-passing)), "discriminator": batch.mean(telling)}
         return super().losses(batch, outputs) | terms

@@ -2,10 +2,8 @@
 
 from torch import Tensor
 
-from fastdg import vrex_penalty
+from fastdg import Batch, Outputs, vrex_penalty
 from fastdg.methods.warming import RiskPenalty
-from fastdg.models import Outputs
-from fastdg.train import Batch
 
 
 class VREx(RiskPenalty, flag="vrex"):

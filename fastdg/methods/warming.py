@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from fastdg import setting
-from fastdg.train import Batch, Method, Step
+from fastdg import Batch, Method, Step, setting
 
 LARGE = 100  # A penalty's weight above this would swamp what the optimiser has learnt of the gradients' sizes.
 

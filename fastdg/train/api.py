@@ -24,13 +24,11 @@ from fastdg.models.blueprint import Blueprint
 from fastdg.train.checkpoint import SharedFolder
 from fastdg.train.evaluation import observe
 from fastdg.train.method import Method
-from fastdg.train.results import observed_splits, results_of
 from fastdg.train.run import Run
-from fastdg.train.selection import Record
 from fastdg.train.settings import EPOCHS, VAL_SHARE, Settings
 from fastdg.train.storage import model_bytes
 from fastdg.train.timing import advice
-from fastdg.train.trainer import Callback, Trainer
+from fastdg.train.trainer import Callback, Record, Trainer
 
 
 def fit(
@@ -97,17 +95,13 @@ def fit(
 
 
 def _train_in(path: Path, resume: bool, run: Run, trainer: Trainer) -> None:
-    def contents() -> bytes:
-        return model_bytes(
-            run.model, Blueprint(run.data.classes, input_shape(run.data), objective=run.data.objective), None
-        )
-
+    blueprint = Blueprint(run.data.classes, input_shape(run.data), objective=run.data.objective)
     with closing(SharedFolder(path, "fit", resume, run.ranks)) as shared:
         trainer.keep_in(shared, resume)
-        with shared.saving_model(contents, lambda: trainer.best):
+        with shared.saving_model(lambda: model_bytes(run.model, blueprint, None), lambda: trainer.best):
             trainer.train()
-        observed = observed_splits(run, lambda part: run.selection.observe(run.model, part, detail=True))
-        results = results_of(run, observed, trainer.results())
+        observed = run.observed_splits(lambda part: run.observe(run.model, part, detail=True))
+        results = run.results(observed, trainer.results())
         shared.write(lambda folder: folder.write_results(results))
 
 
@@ -119,9 +113,11 @@ def _refuse_sharded(model: object) -> None:
 
 
 def _inputs_alone(inputs: Any, like: DomainDataset) -> DomainDataset:
-    is_data_set = isinstance(inputs, DomainDataset)
-    x = inputs.x if is_data_set else DomainDataset(inputs, *[[0] * _length(inputs)] * 2, collate=like.collate).x
-    new = as_unlabelled(x, like.collate).subset(inputs.positions) if is_data_set else as_unlabelled(x, like.collate)
+    if isinstance(inputs, DomainDataset):
+        new = as_unlabelled(inputs.x, like.collate).subset(inputs.positions)
+    else:
+        blank = [0] * _length(inputs)
+        new = DomainDataset(inputs, blank, blank, collate=like.collate)
     if like.collate is None and input_shape(new) != input_shape(like):
         raise InputError(f"unlabelled has inputs of shape {input_shape(new)}, and the data of {input_shape(like)}")
     return new

@@ -154,13 +154,13 @@ def write(contents: dict[str, Any], file: BinaryIO) -> None:
         raise cause if isinstance(cause, OSError | KeyboardInterrupt) else OSError(str(error)) from None
 
 
-def read(path: Path) -> dict[str, Any]:
-    """Nothing in the file is executed."""
+def load(path: Path, device: str | None = None) -> dict[str, Any]:
+    """What `write` was given, on `device` or where it was. Nothing in the file is executed."""
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load does not check the sums that torch.save writes.
             if member := archive.testzip():
                 raise zipfile.BadZipFile(f"wrong checksum in {member}")
-        contents = torch.load(path, "cpu", weights_only=True)
+        contents = torch.load(path, device, weights_only=True)
     except pickle.UnpicklingError as error:
         raise InputError(f"{path} holds pickled objects, which are never loaded") from error
     except PermissionError:
@@ -170,11 +170,11 @@ def read(path: Path) -> dict[str, Any]:
     if not isinstance(contents, dict) or "format_version" not in contents:
         raise InputError(f"{path} is not a fastdg checkpoint")
     require_version(path, contents["format_version"], FORMAT_VERSION)
+    return contents
+
+
+def read(path: Path) -> dict[str, Any]:
+    contents = load(path, "cpu")
     if missing := KEYS - contents.keys():
         raise InputError(f"{path} is damaged (it lacks {min(missing)})")
     return migrations.checkpoint(contents)
-
-
-def numbers_in(group: dict[str, Any]) -> dict[str, float]:
-    """What is kept of an optimiser's parameter group. A NumPy float could not be read back."""
-    return {k: v if type(v) is int else float(v) for k, v in group.items() if type(v) is int or isinstance(v, float)}

@@ -65,35 +65,32 @@ def observe(model: Classifier, data: DomainDataset, runtime: Runtime, detail: bo
             labels = objective.targets(data.labels[samples]) if unit is None else data.labels[samples].to(unit.dtype)
             columns = {"targets": labels, "keep": chosen[samples].nonzero()[:, 0]}
             targets, keep = send_together(columns, outputs.device).values()
-            logits = (
-                outputs[keep].unsqueeze(-1).flatten(1)[:, :: -(-len(data.classes) // MOST_LOGITS)].clone()
-                if detail
-                else outputs.new_empty(0, 0)
-            )
-            # Features for each position of a padded batch are as wide as its longest sample.
-            usable = latest and isinstance(latest[-1], Tensor) and (data.collate is None or latest[-1].dim() <= 2)
-            usable = usable and latest[-1].shape[1:].numel() * min(len(data), MOST_IN_DETAIL) <= MOST_FEATURES
+            logits = features = outputs.new_empty(0, 0)
+            if detail:
+                logits = _flat(outputs[keep])[:, :: -(-len(data.classes) // MOST_LOGITS)].clone()
+                features = _flat(latest[-1][keep]) if latest and _may_be_kept(latest[-1], data) else logits[:, :0]
             answers = logits[:0] if data.benchmark is None else data.benchmark.answers(outputs)
-            features = latest[-1][keep].unsqueeze(-1).flatten(1) if usable else logits[:, :0]
-            losses = (
-                objective.losses(outputs, targets) if unit is None else objective.losses(outputs / unit, targets / unit)
-            )
-            parts.append(
-                (
-                    predictions_of(model, outputs, targets, objective, scores),
-                    losses,
-                    logits.float(),
-                    features.float(),
-                    answers,
-                )
-            )
+            as_learnt = (outputs, targets) if unit is None else (outputs / unit, targets / unit)
+            predictions = _predictions(model, outputs, targets, objective, scores)
+            parts.append((predictions, objective.losses(*as_learnt), logits.float(), features.float(), answers))
             latest.clear()
     joined = (runtime.ranks.joined(torch.cat(column)).cpu() for column in zip(*parts, strict=True))
     predictions, losses, logits, features, answers = joined
     return Observed(data, predictions, float(losses.double().mean()), data.subset(chosen), logits, features, answers)
 
 
-def predictions_of(model: Classifier, outputs: Tensor, targets: Tensor, objective: Objective, scores: bool) -> Tensor:
+def _flat(values: Tensor) -> Tensor:
+    return values.unsqueeze(-1).flatten(1)
+
+
+def _may_be_kept(features: object, data: DomainDataset) -> bool:
+    """Features for each position of a padded batch are as wide as its longest sample, so batches would not join."""
+    if not isinstance(features, Tensor) or (data.collate is not None and features.dim() > 2):
+        return False
+    return features.shape[1:].numel() * min(len(data), MOST_IN_DETAIL) <= MOST_FEATURES
+
+
+def _predictions(model: Classifier, outputs: Tensor, targets: Tensor, objective: Objective, scores: bool) -> Tensor:
     if objective.has_classes:
         return CLASSIFICATION.predictions(outputs, targets, scores, model.decide(outputs))
     return objective.predictions(outputs, targets, scores)

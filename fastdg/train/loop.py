@@ -4,8 +4,6 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -23,7 +21,6 @@ from fastdg.models.layers import mode
 from fastdg.models.speed import bounded
 from fastdg.train.batches import Batch, load_batches
 from fastdg.train.capture import CapturedSteps
-from fastdg.train.checkpoint import numbers_in
 from fastdg.train.compiling import compiled_for
 from fastdg.train.method import Method, Stage
 from fastdg.train.step import NOTHING, Step, Trained, merged
@@ -52,11 +49,7 @@ class Loop:
         self.epoch, self.step = 0, 0  # what is done: epochs, and steps of the next
         self.log, self.random = LossLog(), None
         self.schedules: list[LRScheduler] | None = None
-        featurizer = getattr(self.trained, "featurizer", method.model.featurizer)
-        self.compiled = compiled_for(featurizer, method)
-        self.bounded = (
-            partial(bounded, featurizer, self.settings.micro_batch) if self.settings.micro_batch else nullcontext
-        )
+        self.compiled = compiled_for(getattr(self.trained, "featurizer", method.model.featurizer), method)
         self.saved_groups: list[dict[str, float]] = []
         if stage.epochs:
             named = stage.optimizers or {"main": self.trained.parameters()}
@@ -94,9 +87,8 @@ class Loop:
         batches = self.timing.waiting_for(batches, runtime.device)
         title = f"{stage.name} {self.epoch + 1}/{stage.epochs}"
         bar = tqdm(batches, title, len(draws), leave=False, disable=runtime.hide_progress, initial=self.step)
-        frozen = [
-            m for m in self.trained.modules() if isinstance(m, _private.BatchNorm) and self.settings.freeze_batch_norm
-        ]
+        norms = [module for module in self.trained.modules() if isinstance(module, _private.BatchNorm)]
+        frozen = norms if self.settings.freeze_batch_norm else []
 
         with runtime.seeded(*key, ranks.rank) if ranks.rank else runtime.seeded(*key):
             if self.step and self.random:
@@ -109,7 +101,7 @@ class Loop:
                 torch.enable_grad(),
                 bar,
                 self.compiled.in_use(total - steps.start),
-                self.bounded(),
+                bounded(self.compiled.module, size) if (size := self.settings.micro_batch) else NOTHING,
                 self.timing.of("steps"),
             ):
                 for batch in bar:
@@ -171,7 +163,7 @@ class Loop:
             "weights": self.trained.state_dict(),
             "state": self.method.state,
             "optimizers": {name: optimizer.state_dict()["state"] for name, optimizer in self.optimizers.items()},
-            "groups": [numbers_in(group) for group in self._groups()],
+            "groups": [_numbers_in(group) for group in self._groups()],
             "optimizer_settings": self.optimizer_settings,
             "scaler": self.stepper.scaler.state_dict(),
             "average": None if self.average is None else self.average.state_dict(),
@@ -189,14 +181,9 @@ class Loop:
         for name, optimizer in self.optimizers.items():
             optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizers"][name]})
             for weight, moments in optimizer.state.items():  # A fused optimiser needs them in their weight's layout.
-                alike = (key for key, value in moments.items() if getattr(value, "shape", None) == weight.shape)
-                moments.update(
-                    {
-                        key: torch.empty_like(weight, dtype=moments[key].dtype).copy_(moments[key])
-                        for key in alike
-                        if weight.dim() == 4
-                    }
-                )
+                for key, moment in moments.items():
+                    if weight.dim() == 4 and getattr(moment, "shape", None) == weight.shape:
+                        moments[key] = torch.empty_like(weight, dtype=moment.dtype).copy_(moment)
         self.saved_groups = saved["groups"]
         self.stepper.scaler.load_state_dict(saved["scaler"])
         if self.average is not None:
@@ -208,6 +195,11 @@ class Loop:
         for name in ("lr", "weight_decay", "momentum", "nesterov", "betas", "eps"):
             settings[f"the optimizer's {name}"] = plain([group.get(name) for group in self._groups()])
         return settings
+
+
+def _numbers_in(group: dict[str, Any]) -> dict[str, float]:
+    """What is kept of an optimiser's parameter group. A NumPy float could not be read back."""
+    return {k: v if type(v) is int else float(v) for k, v in group.items() if type(v) is int or isinstance(v, float)}
 
 
 def leaves_parameters_unused(model: nn.Module, outputs: Callable[[], list[torch.Tensor]]) -> bool:
@@ -239,9 +231,8 @@ class LossLog:
 
     def check(self, stage: str, patience: int) -> None:
         """Raise FloatingPointError if the loss was not finite for `patience` steps in a row."""
-        for finite, run in groupby(
-            enumerate(self.values.get("loss", ()), self.first_step + 1), lambda s: math.isfinite(s[1])
-        ):
+        numbered = enumerate(self.values.get("loss", ()), self.first_step + 1)
+        for finite, run in groupby(numbered, lambda step: math.isfinite(step[1])):
             steps = list(run)
             if not finite and len(steps) >= patience:
                 raise FloatingPointError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import Field, FrozenInstanceError, dataclass, field, fields
+from dataclasses import Field, FrozenInstanceError, dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -34,14 +34,17 @@ M = TypeVar("M", bound="Method")
 
 @dataclass(kw_only=True)
 class Stage:
-    """A run of epochs before the model's own. Its fields mean what `Method`'s functions of the same names do."""
+    """A run of epochs before the model's own. Its fields mean what `Method`'s functions of the same names do.
+
+    Without a `batch_size` it takes that of the model's own stage.
+    """
 
     name: str
     epochs: int
     modules: Mapping[str, nn.Module | nn.Parameter]  # what it trains
     losses: Callable[[Batch], Terms]  # makes the forward passes too
     draws: Callable[[int, torch.Generator], Sequence[Draw | Tensor]]
-    batch_size: int  # for each rank
+    batch_size: int = 0  # for each rank
     between_epochs: Callable[[int], dict[str, float]] = lambda done: {}
     take_step: Callable[[Step, Batch], None] = Step.update
     optimizers: Mapping[str, Iterable[nn.Parameter]] | None = None
@@ -273,7 +276,8 @@ def stages_of(method: Method) -> list[Stage]:
         skips_modules=method.skips_modules(),
         recorded_only=method.recorded_only,
     )
-    return [*method.earlier_stages(), main]
+    earlier = [replace(stage, batch_size=stage.batch_size or main.batch_size) for stage in method.earlier_stages()]
+    return [*earlier, main]
 
 
 def _without_specks(gradient: Tensor | None) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""What a run is, whatever fits it: its model, its rows, its settings, and the identity that they make."""
+"""What a run is, whatever fits it: its model, its rows and its settings, the identity that they make, its scores."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -12,15 +12,17 @@ from fastdg import identity, migrations
 from fastdg._shared import _backends
 from fastdg._shared._digest import plain
 from fastdg._shared._errors import InputError
+from fastdg._shared._random import generator_for
 from fastdg._shared._settings import defaults_of
 from fastdg._shared._trials import try_kernels
 from fastdg.data.dataset import DomainDataset, with_classes
 from fastdg.data.loading import is_rendered
 from fastdg.data.runtime import PRECISIONS, Runtime
+from fastdg.data.sampling import hold_out
 from fastdg.models import Classifier
-from fastdg.train.evaluation import first_output, output_classes
+from fastdg.objectives import selections
+from fastdg.train.evaluation import Observed, constant_guess, first_output, fixed_sample, observe, output_classes
 from fastdg.train.method import Method
-from fastdg.train.selection import Selection
 from fastdg.train.settings import Settings
 from fastdg.train.timing import Timing
 
@@ -30,6 +32,7 @@ COMPARED_BY_RANKS = 256  # inputs, which is enough to show that one was given ot
 class Run:
     """Making one raises for a mistake in the arguments. It trains and writes nothing.
 
+    `data` is what is left to train on, and `val` what validates, if anything does.
     `described` is more for its `config`, such as where its data came from.
     """
 
@@ -60,9 +63,14 @@ class Run:
         _backends.used.clear()
         with runtime.seeded(settings.seed, "set-up"):
             classes = output_classes(model, data, runtime)
-            self.selection = Selection(with_classes(data, classes), val, settings, runtime)
-            self.data, self.val = self.selection.data, self.selection.val
-            self.settings = replace(settings, select=self.selection.select)
+            self.usual = data.goal.metrics[0]
+            self.select = settings.select or self.usual
+            if self.select not in selections(data.goal):
+                raise InputError(f"select must be one of {', '.join(selections(data.goal))}, got {self.select!r}")
+            self.settings = replace(settings, select=self.select)
+            self.data, self.val = _split(with_classes(data, classes), val, settings.seed)
+            if self.val is None and (settings.patience or settings.average_weights == "swad"):
+                raise InputError(f"{'patience' if settings.patience else 'swad'} needs validation data")
             model.classes = classes
             self.rows = _standardised(self.data, model) if data.goal.has_units else self.data  # as they are learnt
             self._describe(method, val, described or {})
@@ -113,7 +121,6 @@ class Run:
 
     def use_precision(self, name: str) -> None:
         self.runtime = replace(self.runtime, precision=PRECISIONS[name])
-        self.selection.runtime = self.runtime.for_evaluation()
         self.config["precision"] = self.chosen["precision"] = name
 
     def prepare_device(self, ops: Sequence[str] = ()) -> None:
@@ -129,6 +136,54 @@ class Run:
             self.kernel_checks = try_kernels((loading, *ops), runtime.device, dtype, width, self.ranks.gather)
         for part in filter(None, self._parts().values()):
             runtime.loader.keep_on_device(part)
+
+    def observe(self, model: Classifier, data: DomainDataset, detail: bool = False) -> Observed:
+        with self.runtime.seeded(self.settings.seed, "evaluation"):
+            return observe(model, data, self.runtime.for_evaluation(), detail, scores=detail or "auroc" in self.select)
+
+    def observed_splits(
+        self, observe: Callable[[DomainDataset], Observed], test: DomainDataset | None = None
+    ) -> dict[str, Observed]:
+        """A large training set is scored on a sample: a whole pass would cost a third of an epoch."""
+        parts = {"train": self.data.subset(fixed_sample(self.data)), "val": self.val, "test": test}
+        with self.timing.of("evaluation"):
+            return {name: observe(part) for name, part in parts.items() if part}
+
+    def results(self, observed: dict[str, Observed], of_training: dict[str, Any]) -> dict[str, Any]:
+        """As `results.json` has them."""
+        with self.timing.of("evaluation"):
+            splits = {name: observed[name].scores() if name in observed else None for name in ("train", "val", "test")}
+            measures = self.ranks.on_first(lambda: {name: seen.measures() for name, seen in observed.items()})
+        headline = dict.fromkeys(["accuracy", self.usual, self.select])
+        return {
+            "config": self.config,
+            "digests": self.digests,
+            "classes": self.model.classes,
+            "backends": dict(_backends.used),
+            "kernel_checks": self.kernel_checks,
+            **{f"{name}_{key}": scores and scores.get(key) for key in headline for name, scores in splits.items()},
+            "worst_group_accuracy": splits["test"] and splits["test"].get("worst_group_accuracy"),
+            **of_training,
+            "splits": splits,
+            "constant_guess": {name: constant_guess(self.data, seen.data) for name, seen in observed.items()},
+            "measures": measures,
+            "training_samples": len(self.data),
+            "timing": self.timing.so_far(),
+        }
+
+
+def _split(
+    data: DomainDataset, val: float | DomainDataset | None, seed: int
+) -> tuple[DomainDataset, DomainDataset | None]:
+    if isinstance(val, DomainDataset):
+        if not len(val):
+            raise InputError("val has no samples")
+        if val.objective != data.objective:
+            raise InputError(f"val has the objective {val.objective}, but the data has {data.objective}")
+        return data, with_classes(val, data.classes)
+    if val is not None and not (isinstance(val, int | float) and 0 <= val < 1):
+        raise InputError(f"val must be a share in [0, 1) or a DomainDataset, got {val!r}")
+    return hold_out(data, val, generator_for(seed, "hold-out")) if val else (data, None)
 
 
 def _standardised(data: DomainDataset, model: Classifier) -> DomainDataset:

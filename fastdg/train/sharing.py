@@ -5,15 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 import torch
 
 from fastdg._shared._digest import digest
 from fastdg.data.cache import Cache
+from fastdg.train import checkpoint
 from fastdg.train.run import Run
 
+FILE = "stages.pt"
 # Only the model's own stage, and what follows it, heed these.
 LATER = {"epochs", "head_lr", "select", "keep", "patience", "average_weights", "fit_head"}
 LATER |= {"calibration", "threshold", "overshoot", "test_domains", "tag", "checkpoint_minutes"}
@@ -52,20 +53,11 @@ class SharedStages:
 
     def save(self, contents: dict[str, Any]) -> None:
         def build(folder: Path) -> None:
-            try:
-                torch.save(contents, folder / "stages.pt")
-            except RuntimeError as error:  # as on a full disk
-                raise OSError(str(error)) from error
+            with (folder / FILE).open("wb") as file:
+                checkpoint.write(contents, file)
 
         self._entry(sum(tensor.nbytes for tensor in contents["state"].values()), build)
 
     def _entry(self, size: int, build: Callable[[Path], None]) -> dict[str, Any] | None:
         """Without the cache a run is only slower."""
-
-        def load(folder: Path) -> dict[str, Any]:
-            try:
-                return dict(torch.load(folder / "stages.pt", weights_only=True))
-            except (RuntimeError, UnpicklingError) as error:
-                raise ValueError(str(error)) from error
-
-        return self.cache.get(self.name, size=size, build=build, load=load, notes=[])
+        return self.cache.get(self.name, size=size, build=build, load=lambda at: checkpoint.load(at / FILE), notes=[])

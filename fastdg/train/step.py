@@ -172,7 +172,7 @@ class Step:
         _private.foreach_copy_(gradients, self._over_ranks(gradients))
 
     def _logged_sum(self, terms: Terms) -> Tensor:
-        first, *others = (term for name, term in terms.items() if name not in self._recorded_only)
+        first, *others = [term for name, term in terms.items() if name not in self._recorded_only]
         loss = sum(others, first)
         self.logged.append({name: term.detach() for name, term in (*terms.items(), ("loss", loss))})
         return loss

@@ -31,9 +31,8 @@ class Alarm:
     def listening(self, ranks: Ranks) -> Iterator[None]:
         """A handler of the user's own is left alone, and a thread can have none."""
         self.group = cast(dist.ProcessGroup, dist.new_group(backend="gloo")) if ranks.world > 1 else None
-        ours = (
-            threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-        )
+        is_main = threading.current_thread() is threading.main_thread()
+        ours = is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         if ours:
             signal.signal(signal.SIGTERM, lambda *_: setattr(self, "signalled", True))
         try:

@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 
 T = TypeVar("T")
+PARTS = ("seconds", "waiting_for_data", "steps", "evaluation", "warming_up", "borrowed")
 LONG_WAIT_SECONDS, LONG_WAIT_SHARE = 10, 0.25
 
 
@@ -19,9 +20,7 @@ class Timing:
     """
 
     def __init__(self) -> None:
-        self.parts = dict.fromkeys(
-            ("seconds", "waiting_for_data", "steps", "evaluation", "warming_up", "borrowed"), 0.0
-        )
+        self.parts = dict.fromkeys(PARTS, 0.0)
         self.started = perf_counter()
 
     def so_far(self) -> dict[str, float]:

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,20 +14,22 @@ from torch import Tensor
 
 from fastdg._shared import _backends
 from fastdg._shared._digest import plain
+from fastdg._shared._errors import InputError
 from fastdg.data.loading import require_divisible
 from fastdg.models import Classifier
 from fastdg.models.averaging import SWAD, TailAverage
 from fastdg.models.speed import plain_convolutions, set_layout, takes_channels_last
+from fastdg.objectives import merit, metric_behind
 from fastdg.outputs import RESULTS, read_json
 from fastdg.train.checkpoint import RunFolder, SharedFolder, read_checkpoint
 from fastdg.train.head import check_head, start_head
 from fastdg.train.loop import Loop, leaves_parameters_unused
 from fastdg.train.method import Method, RunContext, stages_of, start
 from fastdg.train.run import Run
-from fastdg.train.selection import Record
 from fastdg.train.sharing import SharedStages
 from fastdg.train.stopping import Alarm, Terminated
 
+Record = dict[str, Any]  # of an epoch
 Callback = Callable[[Record], object]
 
 
@@ -47,7 +50,7 @@ class Trainer:
 
         model, settings, runtime = run.model, run.settings, run.runtime
         with runtime.seeded(settings.seed, "set-up"):
-            run.selection.check_support(model)
+            _check_support(run)
             if settings.fit_head:
                 check_head(model, run.data)
             context = RunContext(settings, runtime, run.rows, unlabelled=run.unlabelled, given=run.given)
@@ -63,7 +66,7 @@ class Trainer:
             runtime.loader.channels_last = self.channels_last
         self.relaid: list[torch.nn.Parameter] = []  # the model's weights that are channels-last while it trains
         self.loop: Loop | None = None
-        self.position, self.alarm = 0, Alarm()
+        self.stage_count, self.alarm = len(self.stages), Alarm()
         self.best_weights = _snapshot(model)
 
     def add_callbacks(self, callbacks: Iterable[Callback]) -> None:
@@ -95,12 +98,11 @@ class Trainer:
             self.method.context.runtime = run.runtime
         for _ in range(saved["stage"]):
             self.stages.popleft()
-        self.position, self.loop = saved["stage"], self._next_loop()
+        self.loop = self._next_loop()
         if saved["identity"]["ranks"] != self.ranks.world:  # The batches differ, so the epoch starts again.
             saved["loop"] |= {"step": 0, "random": None, "losses": (0, {})}
-            saved["loop"]["groups"] = [
-                {k: v for k, v in group.items() if k != "lr"} for group in saved["loop"]["groups"]
-            ]
+            for group in saved["loop"]["groups"]:
+                group.pop("lr", None)
         self.loop.load_state_dict(saved["loop"])
         self.model.load_state_dict(saved["model"])
         self.history, self.best, self.best_weights = saved["history"], saved["best"], saved["best_weights"]
@@ -150,7 +152,7 @@ class Trainer:
             return shared.save({name: dict(values) for name, values in left.items()} | about)
         for name, values in left.items():
             values.update(found[name])
-        self.position, self.stages, self.history = len(self.stages) - 1, deque([self.stages[-1]]), found["history"]
+        self.stages, self.history = deque([self.stages[-1]]), found["history"]
         self.timing.parts["borrowed"] += found["seconds"]
         for record in self.history:
             self._tell(record)
@@ -166,7 +168,7 @@ class Trainer:
                 self.loop.begin()
             while self.loop.epoch < self.loop.stage.epochs and not self._stops_early(self.loop):
                 self._epoch(self.loop)
-            self.position, self.loop = self.position + 1, None  # A finished stage's modules are freed.
+            self.loop = None  # A finished stage's modules are freed.
 
     def _next_loop(self) -> Loop:
         stage, average = self.stages.popleft(), None
@@ -182,14 +184,35 @@ class Trainer:
         assert self.loop is not None and self.run.val is not None
         self.loop.settle()
         with self.timing.of("evaluation"):
-            return self.run.selection.observe(self.model, self.run.val).loss
+            return self.run.observe(self.model, self.run.val).loss
+
+    def _validation_scores(self, model: Classifier) -> Record:
+        run = self.run
+        if run.val is None:
+            return {}
+        with self.timing.of("evaluation"):
+            scores = run.observe(model, run.val).scores(list(dict.fromkeys([run.usual, metric_behind(run.select)])))
+        domains = {str(name): own for name, own in scores["domains"].items()}
+        return {f"val_{key}": scores[key] for key in (run.usual, run.select)} | {"val_domains": domains}
+
+    def _is_best(self, record: Record) -> bool:
+        """A tie goes to the later epoch, which has more of any penalty. SWAD chooses its own steps."""
+        if self.run.val is None or self.settings.average_weights == "swad" or self.settings.keep == "last":
+            return True
+        return self.best is None or not self._may_keep(self.best) or self._merit(record) >= self._merit(self.best)
+
+    def _merit(self, record: Record) -> float:
+        return merit(self.run.select, record[f"val_{self.run.select}"])
 
     def _stops_early(self, loop: Loop) -> bool:
         if self.stages or loop.step:
             return False
         if loop.average is not None and loop.average.finished:
             return True
-        return self.run.selection.out_of_patience(list(filter(self._may_keep, self.history)))
+        merits = [self._merit(one) for one in self.history if f"val_{self.run.select}" in one and self._may_keep(one)]
+        if self.settings.patience is None or not merits:
+            return False
+        return len(merits) - 1 - merits.index(max(merits)) >= self.settings.patience
 
     def _may_keep(self, record: Record) -> bool:
         return self.method.may_keep(record["epoch"] / self.settings.epochs)
@@ -203,9 +226,8 @@ class Trainer:
         if not self.stages:
             model = self.model if loop.average is None else loop.average.model()
             self.ranks.copy_first(model, buffers_only=True)
-            with self.timing.of("evaluation"):
-                record |= self.run.selection.scores(model)
-            if self.run.selection.prefers(record, self.best if self.best and self._may_keep(self.best) else None):
+            record |= self._validation_scores(model)
+            if self._is_best(record):
                 self.best, self.best_weights = record, _snapshot(model)
         self.history.append(record)
         self._save(loop)
@@ -227,7 +249,7 @@ class Trainer:
             return
         contents = {
             "identity": self.run.chosen | self.run.digests,
-            "stage": self.position,
+            "stage": self.stage_count - len(self.stages) - 1,
             "loop": loop.state_dict(),
             "model": self.model.state_dict(),
             "history": self.history,
@@ -245,6 +267,15 @@ class Trainer:
         assert self.best is not None
         graphs = {"cuda_graphs": self.captured} if self.captured else {}
         return graphs | {"compiled": self.compiled, "best_epoch": self.best["epoch"], **self.method.results(self.best)}
+
+
+def _check_support(run: Run) -> None:
+    """Raise now if the validation labels can never give the score, as one class cannot give an AUROC."""
+    metric = metric_behind(run.select)
+    if run.val is not None and metric in ("auroc", "average_precision", "r2", "pearson"):
+        seen = run.observe(run.model, run.val)
+        if replace(seen, predictions=torch.rand_like(seen.predictions)).scores([metric])[run.select] is None:
+            raise InputError(f"the validation data cannot support {run.select}; give more, or select another")
 
 
 def _snapshot(model: Classifier) -> dict[str, Any]:

@@ -10,8 +10,7 @@ from torch import nn
 from fastdg import Classifier, DomainDataset, MatchDG, fit, match_nearest
 from fastdg.methods.matchdg import embedding
 from fastdg.methods.matchdg import method as matchdg
-from fastdg.methods.matchdg.overlap import match_measures
-from fastdg.methods.matchdg.rows import MatchedDraw, by_row
+from fastdg.methods.matchdg.rows import MatchedDraw, by_row, match_measures
 
 
 def test_absent_samples_are_not_loaded_and_rows_line_up():

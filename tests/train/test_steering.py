@@ -12,7 +12,6 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 
 import fastdg
 from fastdg import ERM, MatchDG, fit
-from fastdg.train.selection import Selection
 from fastdg.train.trainer import Trainer
 
 COSINE = [0.5, 1, *((1 + math.cos(math.pi * step / 38)) / 2 for step in range(38))]
@@ -58,7 +57,7 @@ def test_weight_decay_shrinks_each_part_at_its_own_rate(data, make_model):
 
 def test_patience_counts_validations_without_a_gain_across_a_resume(data, make_model, monkeypatch, tmp_path):
     scores = iter([0.5, 0.4, 0.4, 0.7, 0.6, 0.7, 0.1, 0.9])  # A tie is no gain.
-    monkeypatch.setattr(Selection, "scores", lambda *_: {"val_accuracy": next(scores)})
+    monkeypatch.setattr(Trainer, "_validation_scores", lambda *_: {"val_accuracy": next(scores)})
 
     def train(*callbacks):
         method = MatchDG(contrastive_epochs=4)  # whose first stage has no validations to count

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal
 
 import numpy as np
 import torch
@@ -17,24 +17,15 @@ HOST_GIB, NUMBERS_AT_ONCE = 1.0, 1 << 21
 GPU_SHARE = 1 / 8  # of the card's memory, and not of what is free: a resumed run must choose as the first did
 
 
-class Embedding(NamedTuple):
-    """This rank's share, as the matching functions take it."""
+def embed(featurizer: nn.Module, context: RunContext) -> tuple[Tensor, float | None]:
+    """This rank's share, of unit length, and the GiB that a search may take: None if it may take them all at once.
 
-    features: Tensor  # [n, D], of unit length
-    strata: Tensor
-    domains: Tensor
-    where: dict[str, Any]  # `group` and `device`
-    memory_gib: float | None  # None where all the features may be searched at once
-
-
-def embed(featurizer: nn.Module, strata: Tensor, context: RunContext) -> Embedding:
-    """Float32 on the device if that fits `memory_gib`; else float16, on the host if that fits; else on disk."""
+    They are float32 on the device if that fits `memory_gib`; else float16, on the host if that fits; else on disk.
+    """
     data, runtime, memory_gib, folder = context.data, context.runtime, context.settings.memory_gib, context.folder
-    if memory_gib is None:
-        on_gpu = runtime.device.type == "cuda"
-        memory_gib = (
-            GPU_SHARE * torch.cuda.get_device_properties(runtime.device).total_memory / 2**30 if on_gpu else HOST_GIB
-        )
+    if memory_gib is None and runtime.device.type == "cuda":
+        memory_gib = GPU_SHARE * torch.cuda.get_device_properties(runtime.device).total_memory / 2**30
+    memory_gib = memory_gib or HOST_GIB
     share, features, done, fits = runtime.ranks.span(len(data)), None, 0, True
     for outputs in context.infer(featurizer):
         # The contrastive loss shapes only the features' directions, so their lengths must not decide a match.
@@ -48,9 +39,7 @@ def embed(featurizer: nn.Module, strata: Tensor, context: RunContext) -> Embeddi
         features[done : done + len(outputs)] = outputs
         done += len(outputs)
     assert features is not None
-    strata, domains = (column[share].to(features.device) for column in (strata, data.domains))
-    where = {"group": runtime.ranks.group, "device": runtime.device}
-    return Embedding(features, strata, domains, where, None if fits and runtime.ranks.world == 1 else memory_gib)
+    return features, None if fits and runtime.ranks.world == 1 else memory_gib
 
 
 def distances_from(bases: Tensor, table: Tensor, features: Tensor, context: RunContext) -> Tensor:
@@ -81,6 +70,5 @@ def _half_precision(shape: tuple[int, int], in_memory: bool, folder: Path | None
             except OSError as error:
                 place = folder or tempfile.gettempdir()
                 raise OSError(f"cannot keep the embeddings in {place}: {error.strerror}") from error
-        return torch.from_numpy(
-            np.memmap(file, np.float16, "r+" if os.fstat(file.fileno()).st_size else "w+", shape=shape)
-        )
+        mode: Literal["r+", "w+"] = "r+" if os.fstat(file.fileno()).st_size else "w+"
+        return torch.from_numpy(np.memmap(file, np.float16, mode, shape=shape))

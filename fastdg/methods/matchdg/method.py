@@ -15,22 +15,11 @@ from torch import Tensor, nn
 from fastdg import match_balanced, match_distance, match_infonce, match_nearest, match_objects, match_random, setting
 from fastdg._shared._digest import digest
 from fastdg._shared._errors import InputError
-from fastdg._shared._random import generator_for
 from fastdg.data.decoded import file_digest
-from fastdg.data.sampling import Steps, in_batches
+from fastdg.data.sampling import Steps
 from fastdg.matching.nearest import check_approximate
-from fastdg.methods.matchdg.embedding import Embedding, distances_from, embed
-from fastdg.methods.matchdg.overlap import base_columns, match_measures
-from fastdg.methods.matchdg.rows import (
-    WIDEST_ROW,
-    MatchedDraw,
-    around_base,
-    by_row,
-    narrowed,
-    one_of_each,
-    row_order,
-    rows_within,
-)
+from fastdg.methods.matchdg.embedding import distances_from, embed
+from fastdg.methods.matchdg.rows import WIDEST_ROW, MatchedDraw, base_columns, by_row, epoch_of_rows, match_measures
 from fastdg.models import Outputs
 from fastdg.outputs import MATCHES
 from fastdg.train import Batch, Method, Stage
@@ -133,7 +122,7 @@ class MatchDG(Method, flag="matchdg"):
         featurizer = copy.deepcopy(self.model.featurizer)
         if self.contrastive_epochs and not any(p.requires_grad for p in featurizer.parameters()):
             raise InputError("the featurizer has nothing to train; contrastive_epochs=0 matches on it as it is")
-        usual = rows_within(self.state["table"], most_rows=64, most_inputs=384)
+        usual = self._rows_within(most_rows=64, most_inputs=384)
         phase_1 = Stage(
             name="contrastive",
             epochs=self.contrastive_epochs,
@@ -151,21 +140,11 @@ class MatchDG(Method, flag="matchdg"):
 
     def _rows(self, batch_size: int, generator: torch.Generator, least: int) -> Sequence[Tensor]:
         """Each step's rows of the table. Together they hold `least` entries or more."""
-        table = narrowed(self.state["table"], generator)
-        order = self._order(table, batch_size, generator, least)
-        if (candidates := self.state.get("candidates")) is None:  # The first, random table has none either.
-            return Steps(range(len(order)), lambda step: table[order[step]])
-        # Steps are made as they are asked for, so each has a generator of its own: a resumed run skips some.
-        seed = int(torch.randint(1 << 62, (), generator=generator))
-        return Steps(range(len(order)), lambda step: one_of_each(candidates[order[step]], generator_for(seed, step)))
-
-    def _order(self, table: Tensor, batch_size: int, generator: torch.Generator, least: int) -> Sequence[Tensor]:
+        count = None
         if self.width and self.state["table"].shape[1] <= self.width:
             # Such a table's length changes with each update, and an epoch's must not.
             count = -(-len(self.data) // self.width)
-            order = torch.cat([torch.randperm(len(table), generator=generator) for _ in range(-(-count // len(table)))])
-            return in_batches(order[:count], batch_size)
-        return row_order(table, batch_size, least, generator)
+        return epoch_of_rows(self.state, batch_size, generator, least, count)
 
     def _contrast(self, featurizer: nn.Module, batch: Batch) -> dict[str, Tensor]:
         features = featurizer(batch.x).flatten(1)
@@ -176,36 +155,41 @@ class MatchDG(Method, flag="matchdg"):
 
     def _match_if_due(self, featurizer: nn.Module, done: int) -> dict[str, float]:
         if done == self.contrastive_epochs or (done > 0 and done % self.match_every == 0):
-            table = self._match(embedding := embed(featurizer, self.strata, self.context)).cpu()
+            features, memory_gib = embed(featurizer, self.context)
+            table = self._match(features, memory_gib).cpu()
             if self.candidates:
                 candidates, table = table, table[..., 0].clone()
-                self.state["candidates"] = around_base(candidates, base_columns(table, self.data, self.strata))
+                # A row's base sample gets no alternative, so that an epoch still shows every one of them.
+                candidates[torch.arange(len(table)), base_columns(table, self.data, self.strata)[:, 0], 1:] = -1
+                self.state["candidates"] = candidates
             self.state["table"] = table
             if done == self.contrastive_epochs:
-                self._measure(embedding)
+                self._measure(features)
         return self.between_epochs(done)
 
-    def _measure(self, embedding: Embedding) -> None:
+    def _measure(self, features: Tensor) -> None:
         bases = base_columns(table := self.state["table"], self.data, self.strata)
-        self.state["distances"] = distances_from(bases, table, embedding.features, self.context)
+        self.state["distances"] = distances_from(bases, table, features, self.context)
 
-    def _match(self, embedding: Embedding) -> Tensor:
-        features, strata, domains, where, memory_gib = embedding
-        where |= {"memory_gib": memory_gib, "width": self.width}
+    def _match(self, features: Tensor, memory_gib: float | None) -> Tensor:
+        def on_recall(recall: float) -> None:
+            self.state["recall"] = torch.tensor(recall)
+
+        runtime = self.context.runtime
+        share = runtime.ranks.span(len(self.data))
+        strata, domains = (column[share].to(features.device) for column in (self.strata, self.data.domains))
+        options: dict[str, Any] = {"memory_gib": memory_gib, "width": self.width}
+        options |= {"group": runtime.ranks.group, "device": runtime.device}
         if self.matching == "balanced":
-            return match_balanced(features, strata, domains, **where)
-        return match_nearest(
-            features,
-            strata,
-            domains,
-            candidates=self.candidates,
-            approximate=self.approximate,
-            on_recall=lambda recall: self.state.update(recall=torch.tensor(recall)),
-            **where,
-        )
+            return match_balanced(features, strata, domains, **options)
+        options |= {"candidates": self.candidates, "approximate": self.approximate, "on_recall": on_recall}
+        return match_nearest(features, strata, domains, **options)
 
     def default_batch_size(self) -> int:
-        return rows_within(self.state["table"], most_rows=16, most_inputs=96)
+        return self._rows_within(most_rows=16, most_inputs=96)
+
+    def _rows_within(self, most_rows: int, most_inputs: int) -> int:
+        return min(most_rows, most_inputs // min(self.state["table"].shape[1], WIDEST_ROW))
 
     def draws(self, batch_size: int, generator: torch.Generator) -> Sequence[MatchedDraw]:
         """Phase 2. Each step takes some rows of the table, and an even share of all training samples."""
@@ -238,7 +222,7 @@ class MatchDG(Method, flag="matchdg"):
 
     def output_files(self) -> dict[str, Callable[..., None]]:
         if "distances" not in self.state:  # There was no phase 1 to measure them in.
-            self._measure(embed(self.model.featurizer, self.strata, self.context))
+            self._measure(embed(self.model.featurizer, self.context)[0])
         data, given = self.data, self.context.given
         if given is not None and data.goal.has_units:
             data = given.at_positions(data.positions)

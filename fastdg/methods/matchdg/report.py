@@ -6,7 +6,7 @@ from torch import Tensor
 from fastdg._shared._text import printable
 from fastdg.data import DomainDataset
 from fastdg.data.previews import holds_pictures, name_of, picture_of
-from fastdg.methods.matchdg.overlap import base_columns
+from fastdg.methods.matchdg.rows import base_columns
 
 ROWS, MOST_COLUMNS = 6, 10
 
