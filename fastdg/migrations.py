@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdg.data.dataset import DomainDataset
-from fastdg.data.images import SizedImages, StoredImages
+from fastdg.data.images import SizedImages
 from fastdg.data.loading import Loader, Pick
 from fastdg.data.transfer import tensors_in
 from fastdg.identity import what_matters
@@ -257,7 +257,7 @@ def _inputs_crc(data: DomainDataset) -> str:
     if isinstance(data.x, Tensor | np.ndarray) and data.collate is None:
         count = len(data) if data.x.nbytes <= 1 << 28 else 4096
     if isinstance(data.x, SizedImages):
-        data = data.with_inputs(StoredImages(SizedImages(data.x.images, data.x.size, None)), data.collate)
+        data = data.with_inputs(SizedImages(data.x.images, data.x.size, None), data.collate)
     count = min(count, len(data))
     batches = Loader(workers=0).load(
         data, [Pick(some) for some in (torch.arange(count) * len(data) // count).split(256)]

@@ -61,11 +61,11 @@ class Cache:
     def require(self, name: str, *, size: int, build: Callable[[Path], None], load: Callable[[Path], T]) -> T:
         """As `get`, but an entry that cannot be kept raises OSError. A `size` of 0 says that room has been made."""
         whole, partial = self._path(name, WHOLE), self._path(name, PARTIAL)
-        if (found := _loaded(whole, load)) is not None:  # With no lock, so that a read-only cache serves too.
+        if (found := self.find(name, load)) is not None:  # With no lock, so that a read-only cache serves too.
             return found
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         with _in_turn(FileLock(self._path(name, LOCK))):
-            if (found := _loaded(whole, load)) is not None:
+            if (found := self.find(name, load)) is not None:
                 return found
             self._delete(name)
             if size:
@@ -79,9 +79,19 @@ class Cache:
                 shutil.rmtree(partial, ignore_errors=True)
             return load(whole)
 
+    def find(self, name: str, load: Callable[[Path], T]) -> T | None:
+        """`load` of an entry's folder, or None if it is absent or damaged. To ask counts as a use."""
+        if not os.path.isdir(folder := self._path(name, WHOLE)):
+            return None
+        with suppress(OSError):
+            os.utime(folder)
+        try:
+            return load(folder)
+        except (OSError, ValueError, EOFError):
+            return None
+
     def has(self, name: str) -> bool:
-        """To ask counts as a use."""
-        return bool(_loaded(self._path(name, WHOLE), bool))
+        return bool(self.find(name, bool))
 
     def is_being_written(self, name: str) -> bool:
         with suppress(Timeout), FileLock(self._path(name, LOCK), timeout=0):
@@ -156,17 +166,6 @@ def _in_turn(lock: FileLock) -> AbstractContextManager[object]:
         return lock.acquire(timeout=0)
     with tqdm(bar_format="waiting for another process to fill the cache", leave=False, disable=None):
         return lock.acquire()
-
-
-def _loaded(folder: Path, load: Callable[[Path], T]) -> T | None:
-    if not os.path.isdir(folder):
-        return None
-    with suppress(OSError):
-        os.utime(folder)
-    try:
-        return load(folder)
-    except (OSError, ValueError, EOFError):
-        return None
 
 
 def _flush(folder: Path) -> None:

@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from tqdm.auto import tqdm
 from fastdg._shared._digest import digest
 from fastdg.data.cache import Cache, in_words
 from fastdg.data.spans import File, Span, contents_of
-from fastdg.data.workers import usable_cores
+from fastdg.data.workers import ahead, usable_cores
 
 VERSION = 2  # Raise it whenever a file would decode to other pixels.
 PIXELS, RECORD = "pixels.u8", "record.json"
@@ -37,16 +38,12 @@ class Decoded(NamedTuple):
 
 def decode_each(decode: Decode, positions: Sequence[int], title: str) -> Iterator[tuple[int, Tensor | str]]:
     """Each position with its pixels or what is wrong with it, in order, from several threads."""
-    bar = tqdm(desc=title, total=len(positions), leave=False, disable=None, delay=0.5)
-    with ThreadPoolExecutor(min(MOST_THREADS, usable_cores())) as pool, bar:
-        for start in range(0, len(positions), BLOCK):
-            some = positions[start : start + BLOCK]
-            yield from zip(some, pool.map(lambda position: _attempt(decode, position), some), strict=True)
-            bar.update(len(some))
+    attempts = ahead(partial(_attempt, decode), positions, BLOCK, min(MOST_THREADS, usable_cores()))
+    return zip(positions, tqdm(attempts, title, len(positions), leave=False, disable=None, delay=0.5), strict=True)
 
 
 def decoded(
-    cache: Cache, files: Sequence[str], decode: Decode, *, count: int, side: int, recipe: object, notes: list[str]
+    cache: Cache, files: Sequence[str], decode: Decode, count: int, side: int, recipe: object, notes: list[str]
 ) -> Decoded | None:
     """The `count` images that `decode` makes of `files` as they are now. `notes` gains where they are, or why not.
 

@@ -193,11 +193,9 @@ class SizedImages(Dataset[Tensor]):
         """The stored images of the files as they are now. A cache that cannot keep them is not asked again."""
         if self.cache is None:
             return None
-        self.notes, files, paths = [], self.images.files(), self.images.paths
+        self.notes, paths = [], self.images.paths
         recipe = [self.recipe, paths.layout()] if isinstance(paths, Spans) else self.recipe
-        found = decoded(
-            self.cache, files, self.stored, count=len(self), side=self.side, recipe=recipe, notes=self.notes
-        )
+        found = decoded(self.cache, self.images.files(), self.stored, len(self), self.side, recipe, self.notes)
         if found is None:
             self.cache = None
         return found
@@ -208,16 +206,6 @@ class SizedImages(Dataset[Tensor]):
             return self[index]
         views = random_views(1, self.side, int(torch.randint(2**31, ())))
         return rendered(self.stored(index)[None], self.size, torch.uint8, first=torch.tensor([0]), views=views)[0]
-
-
-class StoredImages(Dataset[Tensor]):
-    """The rows that the cache would hold, decoded when asked for."""
-
-    def __init__(self, images: SizedImages) -> None:
-        self.images = images
-
-    def __getitem__(self, index: int) -> Tensor:
-        return self.images.stored(index)
 
 
 def damaged(images: SizedImages, positions: list[int], all_of: bool) -> dict[int, str]:

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from fastdg._shared._errors import InputError
 from fastdg._shared._private import tree_leaves, tree_map
 from fastdg._shared._random import CPU
 from fastdg.data.dataset import DomainDataset, LazyRows
 from fastdg.data.decoded import Decoded
-from fastdg.data.images import SizedImages, StoredImages
+from fastdg.data.images import SizedImages
 from fastdg.data.rendering import random_views, read_ahead, rendered
 from fastdg.data.sampling import Steps, in_batches
 from fastdg.data.transfer import map_tensors, send, send_together, streamed, tensors_in
@@ -53,14 +54,15 @@ class Loader:
         self.channels_last = False  # A model that takes a `view` of its inputs or activations fails on such a batch.
         # All are by the id of a data set's `x`, which they keep alive.
         self._resident: dict[int, tuple[Any, Inputs]] = {}
-        self._images: dict[int, tuple[StoredImages, Decoded | None]] = {}
+        self._images: dict[int, tuple[SizedImages, Decoded | None]] = {}
 
     def keep_on_device(self, data: DomainDataset) -> None:
         """Copy arrays or cached images to the GPU until `close`, if they fit, so that a batch is one gather there."""
-        if self.device.type != "cuda" or id(data.x) in self._resident or self._on_device(data) is not None:
+        if self.device.type != "cuda":
             return
-        cached = self._opened(data.x)[1] if is_rendered(data) else None
-        if (arrays := _arrays(data) if cached is None else cached.rows) is None:
+        if is_rendered(data):
+            self._open(data.x)
+        if (arrays := self._whole(data)) is None or self._on_device(data) is not None:
             return
         size = sum(len(array) * self._narrowed(as_tensor(array[:1])).nbytes for array in tree_leaves(arrays))
         if size <= RESIDENT_SHARE * torch.cuda.mem_get_info(self.device)[0]:
@@ -93,53 +95,42 @@ class Loader:
     ) -> Iterator[tuple[Inputs, dict[str, Tensor]]]:
         """Each pick's inputs and its columns. `picks` is read only a few batches ahead."""
         alone = isinstance(picks, Sized) and len(picks) < 2
-        if is_rendered(data):
-            yield from self._load_images(data, picks, alone)
-            return
+        if is_rendered(data) and not alone:  # One batch is not worth a look at every file.
+            self._open(data.x)
+        if (cached := self._decoded(data)) and cached.faults:
+            picks = _refusing_damaged(data, picks, cached.faults)
+        make = partial(self._rendered, data.x) if is_rendered(data) else self._gathered
         if (source := self._on_device(data)) is not None:
             for pick in picks:
-                yield self._gathered(source, *_places_in_x(data, pick), pick)
-            return
-        ahead, behind = tee(picks)
-        batches = self._read(data, (_order_for(data, pick) for pick in ahead), alone)
-        for x, pick in zip(streamed(batches, self.device), behind, strict=True):
-            if pick.partners is None:
-                yield self._converted(x), send_together(pick.columns, self.device)
-            else:
-                yield self._gathered(x, *_places_in_order_for(pick), pick)
-
-    def _load_images(
-        self, data: DomainDataset, picks: Iterable[Pick], alone: bool
-    ) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
-        images = data.x
-        if alone and id(images) not in self._images:  # One batch is not worth a look at every file.
-            stored, cached = StoredImages(images), None
-        else:
-            stored, cached = self._opened(images)
-        if cached is not None and cached.faults:
-            picks = _refusing_damaged(data, picks, cached.faults)
-        if cached is not None and (self.device.type == "cpu" or id(images) in self._resident):
-            source = self._resident.get(id(images), (images, cached.rows))[1]
-            for pick in picks:
-                yield self._rendered(images, source, *_places_in_x(data, pick), pick)
+                yield make(source, *_places_in_x(data, pick), pick)
             return
         ahead, behind = tee(picks)
         orders = (_order_for(data, pick) for pick in ahead)
-        if cached is None:
-            batches = self._read(data.with_inputs(stored), orders, alone)
-        else:
+        if cached:
             batches = read_ahead(cached.rows, (order.rows for order in orders), pin=self.device.type == "cuda")
-        for source, pick in zip(streamed(batches, self.device), behind, strict=True):
-            yield self._rendered(images, source, *_places_in_order_for(pick), pick)
+        else:
+            batches = self._read(data, orders, alone)
+        for x, pick in zip(streamed(batches, self.device), behind, strict=True):
+            if pick.partners is None and not is_rendered(data):
+                yield self._converted(x), send_together(pick.columns, self.device)
+            else:
+                yield make(x, *_places_in_order_for(pick), pick)
 
-    def _opened(self, images: SizedImages) -> tuple[StoredImages, Decoded | None]:
+    def _open(self, images: SizedImages) -> None:
         """Each loader looks at the files afresh, so one that was replaced since an earlier run is decoded again."""
         if id(images) not in self._images:
             wanted, cached = images.cache is not None, images.open_cache()
             if wanted and cached is None:
                 warnings.warn("; ".join(images.notes), RuntimeWarning, stacklevel=2)
-            self._images[id(images)] = StoredImages(images), cached
-        return self._images[id(images)]
+            self._images[id(images)] = images, cached
+
+    def _decoded(self, data: DomainDataset) -> Decoded | None:
+        """Its images in the cache, if it has been opened."""
+        return self._images[id(data.x)][1] if is_rendered(data) and id(data.x) in self._images else None
+
+    def _whole(self, data: DomainDataset) -> Any:
+        """The whole of its `x` as arrays, or None if it has to be read an item at a time."""
+        return cached.rows if (cached := self._decoded(data)) else _arrays(data)
 
     def _rendered(
         self, images: SizedImages, source: Tensor, first: Tensor, second: Tensor | None, pick: Pick
@@ -155,7 +146,7 @@ class Loader:
 
     def _on_device(self, data: DomainDataset) -> Inputs | None:
         """The whole of its `x` as tensors on the device, if it is there."""
-        if (arrays := _arrays(data)) is None:
+        if (arrays := self._whole(data)) is None:
             return None
         if id(data.x) in self._resident:
             return self._resident[id(data.x)][1]
@@ -175,10 +166,9 @@ class Loader:
         return x.to(self.dtype) if x.dtype == torch.float64 and self.device.type != "cpu" else x
 
     def _read(self, data: DomainDataset, orders: Iterator[ReadOrder], alone: bool) -> Iterator[Inputs]:
-        reader, idle = Reader(data.x, data.collate), list[Workers]()
-        if wanted := self.workers > 0 and _arrays(data) is None:
-            source = data.x.images if isinstance(data.x, StoredImages) else data.x  # Each loader wraps them anew.
-            idle = self._crew.idle(id(source), id(data.collate), source is data.x, self.workers)
+        reader = (_ImageReader if is_rendered(data) else Reader)(data.x, data.collate)
+        wanted = self.workers > 0 and _arrays(data) is None
+        idle = self._crew.idle(id(data.x), id(data.collate), self.workers) if wanted else []
         if idle:
             workers = idle.pop()
         elif alone or not wanted or _gives_cuda(reader, data):
@@ -214,6 +204,13 @@ class Loader:
         if isinstance(x, Tensor) and x.dtype == torch.bool:  # Alone it is an input; in a dictionary, a mask.
             x = x.byte()
         return map_tensors(lambda v: v.to(self.dtype) if is_mixable(v) else v, x)
+
+
+class _ImageReader(Reader):
+    """The rows that the cache would hold, decoded when asked for."""
+
+    def __getitem__(self, order: ReadOrder) -> Inputs:
+        return default_collate([self.x.stored(row) for row in order.rows.tolist()])
 
 
 def is_rendered(data: DomainDataset) -> bool:
@@ -280,7 +277,7 @@ def _places_in_x(data: DomainDataset, pick: Pick) -> tuple[Tensor, Tensor | None
 
 
 def _places_in_order_for(pick: Pick) -> tuple[Tensor, Tensor | None]:
-    """The same among the rows that `_job` asks for, where the partners follow the samples."""
+    """The same among the rows that `_order_for` asks for, where the partners follow the samples."""
     first = torch.arange(len(pick.samples))
     if pick.partners is None:
         return first, None

@@ -1,9 +1,6 @@
 """From stored images to batches."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import torch
@@ -12,6 +9,7 @@ from torch import Tensor
 from fastdg._shared._random import generator_for
 from fastdg.augmenting import augment
 from fastdg.augmenting.views import Strengths, draw_views, whole_views
+from fastdg.data.workers import ahead
 
 AHEAD = 3  # batches that are read before a step asks for them
 UNSCALED = 1 / 255  # as `augment`'s std, it leaves the levels at 0 to 255
@@ -50,20 +48,12 @@ def rendered(
 
 def read_ahead(rows: Tensor, batches: Iterable[np.ndarray], pin: bool) -> Iterator[Tensor]:
     """Each batch's rows, which threads copy out of the memory map, so that a step does not wait for the disk."""
-    source = rows.numpy()
-    waiting: deque[tuple[Tensor, Future[np.ndarray]]] = deque()
 
-    def oldest() -> Tensor:
-        buffer, copying = waiting.popleft()
-        copying.result()
+    def filled(order: tuple[np.ndarray, Tensor]) -> Tensor:
+        batch, buffer = order
+        rows.numpy().take(batch, axis=0, out=buffer.numpy(), mode="clip")  # In any other mode NumPy copies twice.
         return buffer
 
-    with ThreadPoolExecutor(AHEAD) as pool:
-        for batch in batches:
-            buffer = torch.empty((len(batch), *rows.shape[1:]), dtype=rows.dtype, pin_memory=pin)
-            # In any other mode NumPy copies twice.
-            waiting.append((buffer, pool.submit(partial(source.take, batch, axis=0, out=buffer.numpy(), mode="clip"))))
-            if len(waiting) > AHEAD:
-                yield oldest()
-        while waiting:
-            yield oldest()
+    # The buffers are pinned in the caller's thread, which alone knows its GPU.
+    orders = ((batch, torch.empty(len(batch), *rows.shape[1:], dtype=rows.dtype, pin_memory=pin)) for batch in batches)
+    return ahead(filled, orders, AHEAD, threads=AHEAD)

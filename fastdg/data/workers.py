@@ -1,9 +1,11 @@
 """Reading batches from where the inputs are stored, in this process or in others that last from pass to pass."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ from fastdg._shared._random import seeded
 from fastdg._shared._threads import Lock
 from fastdg.data.dataset import LazyRows
 
+T = TypeVar("T")
 Inputs = Any  # a tensor [n, ...], a dictionary of them, or whatever a data set's `collate` gives
 MOST_KEPT = 2  # data sets whose workers a lasting crew keeps
 SEEDING = Lock()  # Threads that seeded the global state at once would not put the caller's back.
@@ -31,6 +34,18 @@ class ReadOrder(NamedTuple):
 def usable_cores() -> int:
     """A job under Slurm or `taskset` has only some of the machine's."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def ahead(function: Callable[[Any], T], items: Iterable[Any], depth: int, threads: int = 1) -> Generator[T, None, None]:
+    """`function` of each item, in order. Threads work on the next `depth` items while one result is used."""
+    waiting: deque[Future[T]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            waiting.append(pool.submit(function, item))
+            if len(waiting) > depth:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
 
 
 def arrays_of(x: Any) -> Any:

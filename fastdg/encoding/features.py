@@ -4,12 +4,11 @@ import os
 import random
 import re
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,9 +25,10 @@ from fastdg.data.loading import Loader, is_rendered
 from fastdg.data.runtime import Runtime
 from fastdg.data.spans import Spans
 from fastdg.data.transfer import send_together
+from fastdg.data.workers import ahead
 from fastdg.encoding.encoder import Context, Encoder
 from fastdg.encoding.fast_copy import FastCopy
-from fastdg.encoding.feature_store import FeatureStore, Found, Rows
+from fastdg.encoding.feature_store import FeatureStore, Found, Rows, found_in
 from fastdg.encoding.feed import Feed, recipe_of
 from fastdg.models.backbones import is_file
 from fastdg.models.blueprint import Blueprint
@@ -47,10 +47,7 @@ SAVE_SECONDS = 60  # the most work that an interruption loses
 LEAST_SAVED = 32  # new samples at `predict`, so that a server does not write to the disk for each request
 VERSION = 3  # Raise it when the same backbone would give other features for the same input.
 
-
-class _Inputs(NamedTuple):
-    samples: list[int]
-    inputs: Any  # on the device; any rows after the samples' only fill it up
+Batches = Iterator[tuple[list[str], Any]]  # keys, and their inputs on the device; any rows after theirs only fill it up
 
 
 def backbone_digest(network: nn.Module, blueprint: Blueprint, inputs: Encoder) -> str:
@@ -78,43 +75,32 @@ def features_of(
     """Float32 `[len(data), width]`, on every rank. Each embeds those of its share that `store` lacks."""
     runtime = context.runtime
     share = data.subset(runtime.ranks.share(len(data)))
-    found: Found = {}
-
-    def computed(batches: Iterator[_Inputs], keys: list[str], most: int, check: Callable[[list[int]], None]) -> Found:
-        return _kept(_embedded(batches, network, fast, context), keys, most, check, store, context)
-
     if runtime.device.type == "cuda" and files_of(share) and share.x.cache is None:
-        advice = "; --skip-bad-images leaves such files out" if context.opens_images else ""
-        feed, size = Feed(share, store.index(), runtime, advice), runtime.inference_batch
-        batches = (_Inputs(samples, _filled(x, size, runtime, large)) for samples, x in feed.batches(size))
-        found, keys, stamps = computed(batches, feed.keys, len(share), lambda _: None), feed.keys, feed.stamps
+        cached, size = list(store.entries()), runtime.inference_batch
+        feed = Feed(share, cached, context)
+        batches: Batches = ((some, _filled(x, size, runtime, large)) for some, x in feed.batches(size))
+        found = _kept(_embedded(batches, network, fast, context), len(share), store, context)
+        keys = feed.keys
+        found |= found_in(cached, [key for key in keys if key not in found])
     else:
         stamps = {file: decoded.stamp_of(file) for file in files_of(share)}
         keys = keys_of(share, runtime)
-    found |= store.find([key for key in keys if key not in found])
-    if new := {key: sample for sample, key in enumerate(keys) if key not in found}:
-        files = files_of(lacking := share.subset(torch.tensor(list(new.values()))))
-
-        def require_unchanged(samples: list[int]) -> None:
-            for file in (files[sample] for sample in samples) if files else ():
-                if decoded.stamp_of(file) != stamps[file]:  # Its features would be kept under its old digest.
-                    raise InputError(f"{file} changed while the images were being embedded")
-
-        make = _text_batches if isinstance(data.collate, Tokenise) else _batches
-        found |= computed(make(lacking, runtime, large), list(new), len(new), require_unchanged)
+        found = found_in(store.entries(), keys)
+        if new := {key: sample for sample, key in enumerate(keys) if key not in found}:
+            lacking = share.subset(torch.tensor(list(new.values())))
+            if isinstance(data.collate, Tokenise):
+                batches = _text_batches(lacking, list(new), runtime, large)
+            else:
+                batches = _batches(lacking, list(new), stamps, runtime, large)
+            found |= _kept(_embedded(batches, network, fast, context), len(new), store, context)
     shares = runtime.ranks.gather(np.stack([found[key] for key in keys]) if keys else None)
     return np.concatenate([rows for rows in shares if rows is not None])
 
 
 def _kept(
-    embedded: Generator[tuple[list[int], Rows], None, None],
-    keys: list[str],
-    most: int,
-    check: Callable[[list[int]], None],
-    store: FeatureStore,
-    context: Context,
+    embedded: Generator[tuple[list[str], Rows], None, None], most: int, store: FeatureStore, context: Context
 ) -> Found:
-    """The features of at most `most` samples by their keys. Those that pass `check` are saved as they come."""
+    """The features of at most `most` samples by their keys. They are saved as they come."""
     done, saved, saved_at = list[str](), 0, time.monotonic()
     # One matrix for all: a small array kept from each batch would pin that batch's freed activations in the heap.
     matrix = np.empty((0, 0), np.float32)
@@ -124,13 +110,12 @@ def _kept(
 
     try:
         with closing(embedded), _bar("embedding", most, context.runtime) as bar:
-            for samples, rows in embedded:
-                check(samples)
+            for keys, rows in embedded:
                 if not done:
                     matrix = np.empty((most, *rows.shape[1:]), rows.dtype)
                 matrix[len(done) : len(done) + len(rows)] = rows
-                done += [keys[sample] for sample in samples]
-                bar.update(len(samples))
+                done += keys
+                bar.update(len(keys))
                 if time.monotonic() > saved_at + SAVE_SECONDS:
                     store.save(rows_from(saved))
                     saved, saved_at = len(done), time.monotonic()
@@ -141,31 +126,34 @@ def _kept(
 
 
 def _embedded(
-    batches: Iterator[_Inputs], network: nn.Module, fast: FastCopy, context: Context
-) -> Generator[tuple[list[int], Rows], None, None]:
-    """Some samples at a time, with their features. A GPU computes while the host makes its next batches."""
-    device, samples, outputs = context.runtime.device, list[int](), list[Tensor]()
+    batches: Batches, network: nn.Module, fast: FastCopy, context: Context
+) -> Generator[tuple[list[str], Rows], None, None]:
+    """Some keys at a time, with their features. A GPU computes while the host makes its next batches."""
+    device, keys, outputs = context.runtime.device, list[str](), list[Tensor]()
     if (first := next(batches, None)) is None:
         return
     with held(network, device):
-        for batch in chain([first], batches):
-            outputs.append(fast(network, batch.inputs, len(batch.samples), context.notes).clone())  # A view keeps more.
-            samples += batch.samples
+        for some, inputs in chain([first], batches):
+            outputs.append(fast(network, inputs, len(some), context.notes).clone())  # A view keeps more.
+            keys += some
             if device.type == "cpu" or len(outputs) == FETCH_BATCHES:
-                yield samples, torch.cat(outputs).cpu().numpy()
-                samples, outputs = [], []
+                yield keys, torch.cat(outputs).cpu().numpy()
+                keys, outputs = [], []
         if outputs:
-            yield samples, torch.cat(outputs).cpu().numpy()
+            yield keys, torch.cat(outputs).cpu().numpy()
 
 
-def _batches(data: DomainDataset, runtime: Runtime, large: bool) -> Iterator[_Inputs]:
+def _batches(data: DomainDataset, keys: list[str], stamps: dict[str, Any], runtime: Runtime, large: bool) -> Batches:
     """The loader sends images to a GPU as bytes, on a stream of their own, and reads ahead in threads or workers."""
-    size, start = runtime.inference_batch, 0
+    size, files = runtime.inference_batch, files_of(data)
     if runtime.device.type == "cpu":
         size = min(size, CPU_IMAGES * (torch.get_num_threads() if large else 1))
     with closing(Loader(runtime.device, workers=runtime.loader.workers)) as loader:
-        for x in loader.in_order(data, size):
-            yield _Inputs(list(range(start, start := start + len(x))), _filled(x, size, runtime, large))
+        for start, x in zip(range(0, len(data), size), loader.in_order(data, size), strict=True):
+            for file in files[start : start + size]:
+                if decoded.stamp_of(file) != stamps[file]:  # Its features would be kept under its old digest.
+                    raise InputError(f"{file} changed while the images were being embedded")
+            yield keys[start : start + size], _filled(x, size, runtime, large)
 
 
 def _filled(x: Tensor, size: int, runtime: Runtime, large: bool) -> Tensor:
@@ -173,36 +161,26 @@ def _filled(x: Tensor, size: int, runtime: Runtime, large: bool) -> Tensor:
     return torch.cat([x, x.new_zeros(spare, *x.shape[1:])]) if spare else x
 
 
-def _text_batches(data: DomainDataset, runtime: Runtime, large: bool) -> Iterator[_Inputs]:
-    """Texts of like lengths go together. Each is tokenised once."""
+def _text_batches(data: DomainDataset, keys: list[str], runtime: Runtime, large: bool) -> Batches:
+    """Texts of like lengths go together. Each is tokenised once, by a thread, while earlier ones are used."""
     tokenise = data.collate
     assert isinstance(tokenise, Tokenise)
-    on_cpu, ids = runtime.device.type == "cpu", dict[int, np.ndarray]()
+    texts, ids = [data.x[row] for row in data.positions.tolist()], dict[int, np.ndarray]()
+    blocks = (texts[start : start + TEXTS_AT_ONCE] for start in range(0, len(texts), TEXTS_AT_ONCE))
     size = runtime.inference_batch if large else min(SMALL_BATCH, runtime.inference_batch)
+    is_tight = large and runtime.device.type == "cpu"
 
     def lengths() -> Iterator[int]:
-        for sample, tokens in enumerate(_tokenised([data.x[row] for row in data.positions.tolist()], tokenise)):
+        for sample, tokens in enumerate(chain.from_iterable(ahead(tokenise.ids, blocks, 1))):
             ids[sample] = tokens
-            length = max(1, len(tokens)) if large and on_cpu else _rounded_up(len(tokens))
+            length = max(1, len(tokens)) if is_tight else _rounded_up(len(tokens))
             yield min(length, tokenise.limit or length)
 
-    for group, length in (
-        _sorted_groups(list(lengths()), size, large) if on_cpu else _groups_as_they_fill(lengths(), size)
-    ):
+    groups = _tight_groups(list(lengths()), size) if is_tight else _groups_as_they_fill(lengths(), size)
+    for group, length in groups:
         own = [ids.pop(sample) for sample in group]
         own += own[:1] * (_rows_for(len(group), size, runtime, large) - len(group))
-        yield _Inputs(group, send_together(tokenise.padded(own, length), runtime.device))
-
-
-def _tokenised(texts: list[str], tokenise: Tokenise) -> Iterator[np.ndarray]:
-    """A thread tokenises the next block while this one is used."""
-    with ThreadPoolExecutor(1) as pool:
-        ready = tokenise.ids(texts[:TEXTS_AT_ONCE])
-        for start in range(TEXTS_AT_ONCE, len(texts), TEXTS_AT_ONCE):
-            coming = pool.submit(tokenise.ids, texts[start : start + TEXTS_AT_ONCE])
-            yield from ready
-            ready = coming.result()
-        yield from ready
+        yield [keys[sample] for sample in group], send_together(tokenise.padded(own, length), runtime.device)
 
 
 def _groups_as_they_fill(lengths: Iterator[int], size: int) -> Iterator[tuple[list[int], int]]:
@@ -214,12 +192,12 @@ def _groups_as_they_fill(lengths: Iterator[int], size: int) -> Iterator[tuple[li
     yield from ((group, length) for length, group in filling.items())
 
 
-def _sorted_groups(lengths: list[int], size: int, tight: bool) -> Iterator[tuple[list[int], int]]:
+def _tight_groups(lengths: list[int], size: int) -> Iterator[tuple[list[int], int]]:
     groups: list[list[int]] = []
     for sample in sorted(range(len(lengths)), key=lambda sample: -lengths[sample]):
         longest = lengths[groups[-1][0]] if groups else 0
-        most = min(size, CPU_TOKENS * torch.get_num_threads() // max(1, longest)) if tight else size
-        if groups and len(groups[-1]) < most and lengths[sample] >= (0.75 if tight else 1) * longest:
+        most = min(size, CPU_TOKENS * torch.get_num_threads() // max(1, longest))
+        if groups and len(groups[-1]) < most and lengths[sample] >= 0.75 * longest:
             groups[-1].append(sample)
         else:
             groups.append([sample])

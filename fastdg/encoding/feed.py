@@ -1,9 +1,8 @@
 """Image files on their way to a GPU: each is read once, digested, and decoded if it is new, while the card computes."""
 
 import time
-from collections import deque
 from collections.abc import Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,11 +18,11 @@ from fastdg.data import decoded
 from fastdg.data.dataset import DomainDataset
 from fastdg.data.images import SizedImages
 from fastdg.data.rendering import rendered
-from fastdg.data.runtime import Runtime
 from fastdg.data.spans import called, contents_of
 from fastdg.data.transfer import streamed
-from fastdg.data.workers import Reader, ReadOrder, Workers, usable_cores
-from fastdg.encoding.feature_store import StoredKeys
+from fastdg.data.workers import Reader, ReadOrder, Workers, ahead, usable_cores
+from fastdg.encoding.encoder import Context
+from fastdg.encoding.feature_store import Entry
 
 # Pillow holds the GIL between its steps, so many threads in one process stall each other and the card's launches.
 THREADS_OF_A_WORKER, THREADS_ALONE = 2, 8
@@ -54,9 +53,10 @@ class _Block:
 
 
 class _FileReader(Reader):
-    def __init__(self, images: SizedImages, cached: StoredKeys, threads: int) -> None:
+    def __init__(self, images: SizedImages, cached: list[Entry], threads: int) -> None:
         super().__init__(images, None)
-        self.recipe, self.cached, self.threads = recipe_of(images), cached, threads
+        self.recipe, self.threads = recipe_of(images), threads
+        self.cached = [entry.keys for entry in cached]  # A worker that is not forked is sent a copy.
 
     def __getitem__(self, order: ReadOrder) -> _Block:
         pixels = np.empty((len(order.rows), 3, self.x.side, self.x.side), np.uint8)
@@ -70,7 +70,7 @@ class _FileReader(Reader):
         stamp = decoded.stamp_of(path := self.x.images.paths[row])
         try:
             own = digest(contents := contents_of(path))
-            if is_new := (key := digest(self.recipe, own)) not in self.cached:
+            if is_new := not self._is_cached(key := digest(self.recipe, own)):
                 out[:] = self.x.planes(row, contents)
         except InputError as error:
             return _File(stamp, fault=str(error))
@@ -78,35 +78,39 @@ class _FileReader(Reader):
             return _File(stamp, fault=f"cannot read the image {called(path)}: {error}")
         return _File(stamp, own, key, is_new)
 
+    def _is_cached(self, key: str) -> bool:
+        wanted = key.encode()
+        return any(keys[min(int(keys.searchsorted(wanted)), len(keys) - 1)] == wanted for keys in self.cached)
+
 
 class Feed:
-    """The distinct images of `data` that are not `cached`. `keys` and `stamps` grow as its files are read."""
+    """The distinct images of `data` that are not `cached`. `keys` gains that of each sample, as its file is read."""
 
-    def __init__(self, data: DomainDataset, cached: StoredKeys, runtime: Runtime, advice: str = "") -> None:
-        self.data, self.cached, self.runtime, self.advice = data, cached, runtime, advice
+    def __init__(self, data: DomainDataset, cached: list[Entry], context: Context) -> None:
+        self.data, self.cached, self.runtime = data, cached, context.runtime
+        self.advice = "; --skip-bad-images leaves such files out" if context.opens_images else ""
         self.keys: list[str] = []
-        self.stamps: dict[str, Any] = {}
 
-    def batches(self, size: int) -> Iterator[tuple[list[int], Tensor]]:
-        """Samples, and their inputs on the device. All but the last batch are full."""
-        samples, waiting = list[int](), list[Tensor]()
+    def batches(self, size: int) -> Iterator[tuple[list[str], Tensor]]:
+        """Keys, and their inputs on the device. All but the last batch are full."""
+        new, waiting = list[str](), list[Tensor]()
         places = torch.arange(size, device=self.runtime.device)
 
         def inputs(source: Tensor) -> Tensor:
             return rendered(source, self.data.x.size, torch.float32, first=places[: len(source)]).contiguous()
 
-        for pixels in streamed(self._new(size, samples), self.runtime.device):
+        for pixels in streamed(self._new(size, new), self.runtime.device):
             waiting.append(pixels)
-            if len(samples) >= size:
+            if len(new) >= size:
                 source = torch.cat(waiting) if len(waiting) > 1 else pixels
-                yield samples[:size], inputs(source[:size])
-                del samples[:size]
-                waiting = [source[size:]] if samples else []
-        if samples:
-            yield samples, inputs(torch.cat(waiting))
+                yield new[:size], inputs(source[:size])
+                del new[:size]
+                waiting = [source[size:]] if new else []
+        if new:
+            yield new, inputs(torch.cat(waiting))
 
-    def _new(self, size: int, samples: list[int]) -> Iterator[Tensor]:
-        """Each block's pixels that are to be embedded. It adds their samples to `samples`."""
+    def _new(self, size: int, new: list[str]) -> Iterator[Tensor]:
+        """Each block's pixels that are to be embedded. It adds their keys to `new`."""
         images, rows, seen = self.data.x.images, self.data.positions.tolist(), set[str]()
         started = time.time_ns()
         with closing(self._blocks(size)) as blocks:
@@ -116,12 +120,11 @@ class Feed:
                     if file.fault:
                         raise InputError(file.fault + self.advice)
                     self.keys.append(file.key)
-                    self.stamps[path := images.paths[rows[sample]]] = file.stamp
-                    images.remember(path, file.stamp, file.digest, started)
+                    images.remember(images.paths[rows[sample]], file.stamp, file.digest, started)
                     if file.is_decoded:
                         firsts.append(file.key not in seen)
                         seen.add(file.key)
-                        samples += [sample] if firsts[-1] else []
+                        new += [file.key] if firsts[-1] else []
                 if any(firsts):
                     yield block.pixels if all(firsts) else block.pixels[torch.tensor(firsts)]
 
@@ -129,16 +132,8 @@ class Feed:
         rows, workers = self.data.positions.numpy(), self.runtime.loader.workers
         orders = (ReadOrder(rows[start : start + size], None) for start in range(0, len(rows), size))
         if workers and len(rows) >= FOR_WORKERS:
-            yield from Workers(_FileReader(self.data.x, self.cached, THREADS_OF_A_WORKER), workers, pin=True).read(
-                orders
-            )
-            return
-        reader = _FileReader(self.data.x, self.cached, min(THREADS_ALONE, usable_cores()))
-        reading: deque[Future[_Block]] = deque()
-        with ThreadPoolExecutor(1) as pool:
-            for order in orders:
-                reading.append(pool.submit(reader.__getitem__, order))
-                if len(reading) > AHEAD:
-                    yield reading.popleft().result()
-            while reading:
-                yield reading.popleft().result()
+            reader = _FileReader(self.data.x, self.cached, THREADS_OF_A_WORKER)
+            yield from Workers(reader, workers, pin=True).read(orders)
+        else:
+            reader = _FileReader(self.data.x, self.cached, min(THREADS_ALONE, usable_cores()))
+            yield from ahead(reader.__getitem__, orders, AHEAD)

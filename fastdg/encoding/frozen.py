@@ -20,7 +20,7 @@ from fastdg.data.dataset import DomainDataset
 from fastdg.data.runtime import is_large
 from fastdg.encoding.encoder import Context, Encoder, with_given
 from fastdg.encoding.fast_copy import FastCopy, routes_on
-from fastdg.encoding.feature_store import FeatureStore
+from fastdg.encoding.feature_store import FeatureStore, found_in
 from fastdg.encoding.features import backbone_digest, features_of, keys_of, plain_files
 from fastdg.models.backbones import about
 from fastdg.models.blueprint import Blueprint
@@ -104,7 +104,7 @@ class FrozenEncoder(Encoder):
     def lacking(self, prepared: DomainDataset, context: Context) -> int:
         """How many distinct samples `embed` would have to compute, since the cache does not hold them."""
         keys = set(keys_of(prepared, context.runtime))
-        return len(keys) - len(self.store(context).find(keys))
+        return len(keys) - len(found_in(self.store(context).entries(), keys))
 
     def unembedded(self, samples: DomainDataset, context: Context) -> int:
         return self.lacking(self.prepare(samples, context), context)

@@ -165,7 +165,8 @@ def test_small_entries_are_merged_and_none_is_lost(monkeypatch):
     for number in range(10):
         store.save({f"{7 * number % 10}": np.float32([7 * number % 10])})
     assert len(Cache.at().entries()) <= 3
-    assert store.find([*"0123456789", "00", "a"]) == {str(number): number for number in range(10)}
+    found = feature_store.found_in(store.entries(), [*"0123456789", "00", "a"])
+    assert found == {str(number): number for number in range(10)}
 
 
 @pytest.mark.not_repeated

@@ -14,13 +14,13 @@ from PIL import Image
 from torch import nn
 
 from fastdg.data import images, runtime
+from fastdg.data.cache import Cache
 from fastdg.data.dataset import unlabelled
 from fastdg.data.images import ImageFiles, SizedImages
 from fastdg.data.loading import Loader
 from fastdg.encoding import features, feed
 from fastdg.encoding.encoder import Context
 from fastdg.encoding.fast_copy import FastCopy, routes_on
-from fastdg.encoding.feature_store import FeatureStore, StoredKeys
 from fastdg.encoding.frozen import FrozenEncoder
 from fastdg.encoding.image import ImageEncoder
 from fastdg.models.blueprint import Normalize
@@ -101,11 +101,12 @@ def test_it_gives_the_features_and_keys_of_a_cpu_among_copies_and_cached_files(g
     assert batches == [BATCH] * 5 and encoder.lacking(prepared, context) == 0
 
 
-def test_features_that_leave_the_cache_meanwhile_are_computed(gpu, files, monkeypatch):
+def test_features_that_leave_the_cache_meanwhile_still_serve(gpu, files):
     encoder, prepared, context = embedder(files[:5], gpu)
-    keys = np.sort(np.array(features.keys_of(prepared, context.runtime), "S"))
-    monkeypatch.setattr(FeatureStore, "index", lambda _: StoredKeys([keys]))
-    assert encoder.embed(prepared, context).x.any(1).all() and encoder.lacking(prepared, context) == 0
+    first, cleared = encoder.embed(prepared.subset(torch.arange(3)), context).x, []
+    encoder.network.register_forward_pre_hook(lambda *_: cleared.extend(Cache.at().clear()))
+    found = encoder.embed(prepared, context).x
+    assert len(cleared) == 1 and np.array_equal(found[:3], first[:3]) and found.any(1).all()
 
 
 def test_a_damaged_file_is_named(gpu, files):
@@ -143,12 +144,12 @@ def test_a_batch_of_texts_is_ready_before_all_are_tokenised(gpu, tmp_path, monke
     ids = tokenise.ids
     monkeypatch.setattr(tokenise, "ids", lambda some: blocks.append(len(some)) or ids(some))
     monkeypatch.setattr(features, "TEXTS_AT_ONCE", BATCH)
-    batches = features._text_batches(
-        unlabelled(texts, tokenise), runtime.Runtime(Loader(gpu), micro_batch=BATCH), False
-    )
+    on_gpu = runtime.Runtime(Loader(gpu), micro_batch=BATCH)
+    batches = features._text_batches(unlabelled(texts, tokenise), texts, on_gpu, large=False)
     first = next(batches)
     assert len(blocks) <= 2
-    for samples, inputs in [first, *batches]:
-        expected = tokenise([texts[sample] for sample in samples], inputs["input_ids"].shape[1])
-        assert all(torch.equal(inputs[name][: len(samples)].cpu(), expected[name]) for name in expected)
+    for some, inputs in [first, *batches]:
+        options = {"padding": "max_length", "truncation": True, "max_length": inputs["input_ids"].shape[1]}
+        expected = tokenise.tokeniser(some, **options)
+        assert all(inputs[name][: len(some)].tolist() == expected[name] for name in ("input_ids", "attention_mask"))
     assert sum(blocks) == len(texts)
