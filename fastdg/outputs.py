@@ -85,9 +85,6 @@ class OutputFolder:
     @contextmanager
     def together(self) -> Iterator[None]:
         """What is written within appears all at once at the end, or not at all."""
-        if self.waiting is not None:
-            yield
-            return
         self.waiting = files = dict[str, bytes]()
         try:
             yield

@@ -39,23 +39,17 @@ def _steps(summary: dict[str, Any]) -> str:
 def _findings(summary: dict[str, Any]) -> list[str]:
     estimate, shift = summary["estimate"], summary["shift"]
     value, low, high = (figure(estimate[key], estimate["metric"]) for key in ("value", "low", "high"))
-    lines = (
-        []
-        if summary["steps"]
-        else ["no step helped without doing harm, so nothing is changed; that is a good result too"]
-    )
-    lines.append(
-        f"estimated {title_of(estimate['metric'])}: {value} ({estimate['level']:.0%} interval {low} to {high})"
-    )
-    lines.append(f"  {estimate['caveat']}")
+    lines = [
+        f"estimated {title_of(estimate['metric'])}: {value} ({estimate['level']:.0%} interval {low} to {high})",
+        f"  {estimate['caveat']}",
+    ]
+    if not summary["steps"]:
+        lines.insert(0, "no step helped without doing harm, so nothing is changed; that is a good result too")
     if shift["columns"]:
-        lines.append(
-            "columns that shifted: " + ", ".join(f"{one['name']} ({one['shift']:.0%})" for one in shift["columns"][:5])
-        )
+        shifts = (f"{one['name']} ({one['shift']:.0%})" for one in shift["columns"][:5])
+        lines.append(f"columns that shifted: {', '.join(shifts)}")
     if moved := [one for one in shift["classes"] if abs(one["new"] - one["training"]) > 0.05]:
         shares = (f"{one['name']} ({one['training']:.0%} to {one['new']:.0%})" for one in moved[:5])
         lines.append(f"classes whose shares seem to have changed: {', '.join(shares)}")
-    return [
-        *lines,
-        f"samples unlike any in training: {shift['unfamiliar']['count']:,} ({shift['unfamiliar']['share']:.0%})",
-    ]
+    unfamiliar = shift["unfamiliar"]
+    return [*lines, f"samples unlike any in training: {unfamiliar['count']:,} ({unfamiliar['share']:.0%})"]

@@ -1,6 +1,5 @@
 """`fastdg data`."""
 
-import argparse
 import json
 from dataclasses import replace
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 
 from fastdg._shared._text import aligned, printable
+from fastdg.cli.console import Parser
 from fastdg.cli.flags import Flags
 from fastdg.encoding.encoder import Context
 from fastdg.encoding.kinds import encoded
@@ -20,15 +20,15 @@ OF_TRAINING = ("source", "image_size", "augment", "check_inputs", "text_encoder"
 MOST_SHOWN = 400  # rows of the terminal's table
 
 
-def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
-    flags = Flags(parser.prog, parser.description)
+def main(parser: Parser, words: list[str]) -> int:
+    flags = Flags(parser)
     flags.add_argument("source", nargs="?", metavar="NAME|PATH", help=SOURCES)
     flags.add_argument("--json", action="store_true", help="print JSON, with every skipped file")
     flags.add_section("data", leave_out=OF_TRAINING)
     given, own = flags.read(words)
-    if not own.get("source") and len(given["data"].get("label_column", ())) < 2:
+    if not own.source and len(given["data"].get("label_column", ())) < 2:
         flags.error("give the data's name or path")
-    source = own.get("source") or given["data"]["label_column"].pop()  # That flag takes all the words that follow it.
+    source = own.source or given["data"]["label_column"].pop()  # That flag takes all the words that follow it.
     experiment = flags.experiment({"data": {"source": source}}, given)
     request = Request(**experiment.data)
     task = encoded(read(request), experiment.model, Context(replace(request, text_encoder=NONE, cache=False)))
@@ -36,14 +36,13 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     notes = task.notes + profile_notes(columns) + leak_warnings(columns)
     notes += [f"fastdg train will refuse this: {why}" for why in filter(None, [what_is_unlearnable(task)])]
     counts, classes = _counts(task), task.train.classes if task.train.goal.has_classes else ["samples"]
-    if own.get("json"):
+    if own.json:
         print(json.dumps(_summary(task, counts, classes, notes) | {"features": columns}, indent=1))
         return 0
     print(_table(counts, classes))
     kind = task.train.goal.in_words(len(classes))
-    print(
-        f"\n{kind}, {len(counts)} domains; " + ", ".join(f"{name} {len(part)}" for name, part in task.parts().items())
-    )
+    sizes = ", ".join(f"{name} {len(part)}" for name, part in task.parts().items())
+    print(f"\n{kind}, {len(counts)} domains; {sizes}")
     if task.layout:
         print(f"the folders are read as {printable(task.layout)}")
     if task.columns:
@@ -60,9 +59,8 @@ def _counts(task: Task) -> dict[Any, dict[Any, int]]:
     labels = torch.cat([part.labels for part in task.parts().values()]) if classifies else 0
     width, counts = len(data.classes), dict[Any, dict[Any, int]]()
     for pair, count in zip(*(t.tolist() for t in (domains * width + labels).unique(return_counts=True)), strict=True):
-        counts.setdefault(data.domain_names[pair // width], {})[
-            data.classes[pair % width] if classifies else "samples"
-        ] = count
+        name = data.classes[pair % width] if classifies else "samples"
+        counts.setdefault(data.domain_names[pair // width], {})[name] = count
     return counts
 
 

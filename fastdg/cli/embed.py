@@ -1,6 +1,5 @@
 """`fastdg embed`."""
 
-import argparse
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 
 from fastdg._shared._errors import InputError
 from fastdg._shared._text import printable
-from fastdg.cli.console import note, say
+from fastdg.cli.console import Parser, note, say
 from fastdg.cli.flags import Flags
 from fastdg.data.dataset import unlabelled
 from fastdg.data.images import ImageFiles, is_image
@@ -34,8 +33,8 @@ from fastdg.reading.task import SOURCES, Request, Task, skipped_notes
 TAKEN = {"model": ("backbone", "pretrained", "mean", "std"), "training": ("device", "workers")}
 
 
-def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
-    flags = Flags(parser.prog, parser.description)
+def main(parser: Parser, words: list[str]) -> int:
+    flags = Flags(parser)
     flags.add_argument("source", metavar="NAME|PATH", help=f"{SOURCES}; or a folder of images with no labels")
     flags.add_argument("--out", required=True, metavar="FILE.npz", help="for the features, as --data reads them")
     flags.add_argument("--unlabelled", action="store_true", help="take every image under the folder, with no labels")
@@ -45,19 +44,21 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     for title, taken in TAKEN.items():
         flags.add_section(title, leave_out=options_of(SCHEMAS[title]).keys() - taken)
     given, own = flags.read(words)
-    out = Path(own["out"]).expanduser()
+    out = Path(own.out).expanduser()
     if out.suffix.lower() != ".npz" or out.is_dir():
         raise InputError(f"--out must name an .npz file, got {out}")
-    if out.resolve() == Path(own["source"]).expanduser().resolve():
+    if out.resolve() == Path(own.source).expanduser().resolve():
         raise InputError("--out would replace the data itself")
     require_replaceable(out, "features as fastdg embed wrote them", is_sealed)
-    base: Any = {"data": {"source": own["source"]}, "model": {"freeze_backbone": True}}
+    base: Any = {"data": {"source": own.source}, "model": {"freeze_backbone": True}}
     experiment = flags.experiment(base, given)
     runtime = runtime_for(experiment.training)
     with with_parents(out):
         request = Request(**experiment.data)
-        is_bare = own.get("unlabelled") or _has_images_of_its_own(request)
-        arrays, notes = _of_images(experiment, runtime) if is_bare else _of_task(experiment, read(request), runtime)
+        is_bare = own.unlabelled or _has_images_of_its_own(request)
+        arrays, notes = (
+            _of_images(experiment, runtime) if is_bare else _of_task(encode(experiment, read(request), runtime))
+        )
         runtime.ranks.on_first(lambda: _write(out, arrays))
     runtime.ranks.finished()
     if runtime.ranks.rank == 0:
@@ -94,12 +95,7 @@ def _of_images(experiment: Setup, runtime: Runtime) -> tuple[dict[str, np.ndarra
     return arrays, notes + skipped_notes(context.skipped)
 
 
-def _of_task(experiment: Setup, task: Task, runtime: Runtime) -> tuple[dict[str, np.ndarray], list[str]]:
-    task = encode(experiment, task, runtime)
-    return _as_arrays(task), task.notes + skipped_notes(task.skipped)
-
-
-def _as_arrays(task: Task) -> dict[str, np.ndarray]:
+def _of_task(task: Task) -> tuple[dict[str, np.ndarray], list[str]]:
     """In the order in which the samples were read."""
     columns = []
     for name, part in task.parts().items():
@@ -115,7 +111,8 @@ def _as_arrays(task: Task) -> dict[str, np.ndarray]:
             own["split"] = np.full(len(part), name)
         columns.append(own)
     order = np.concatenate([part.positions.numpy() for part in task.parts().values()]).argsort(kind="stable")
-    return {key: np.concatenate([own[key] for own in columns])[order] for key in columns[0]}
+    arrays = {key: np.concatenate([own[key] for own in columns])[order] for key in columns[0]}
+    return arrays, task.notes + skipped_notes(task.skipped)
 
 
 def _write(path: Path, arrays: dict[str, Any]) -> None:

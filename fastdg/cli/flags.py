@@ -1,20 +1,20 @@
 """An experiment's flags, made from the fields of its dataclasses and of the methods."""
 
 import argparse
-import re
+import json
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import MISSING
-from typing import Any, Literal, NoReturn, get_args, get_origin
-
-import jsonargparse
+from functools import partial
+from typing import Any, Literal, get_args, get_origin
 
 from fastdg.cli import domainlab
-from fastdg.cli.console import Formatter
+from fastdg.cli.console import Parser
 from fastdg.experiment import Experiment
 from fastdg.experiment.config import Config, layered
 from fastdg.experiment.method_choice import setting_key
 from fastdg.experiment.schema import SCHEMAS
-from fastdg.experiment.section import Option, describe, options_of
+from fastdg.experiment.section import Option, options_of
 from fastdg.methods import METHODS
 from fastdg.models.hduva import HDUVASettings
 from fastdg.train import Method
@@ -29,7 +29,7 @@ METAVARS = {
     "data.folder_levels": "domain|class|split|skip",
     "data.missing_values": "V",
     "data.text_encoder": "hf:NAME|none",
-    "settings.matches": "FILE",
+    "method.matches": "FILE",
     "model.lora": "RANK",
     "model.members": "JSON",
     "training.tag": "TEXT",
@@ -46,32 +46,14 @@ COMMANDS_OWN |= {"--trials", "--minutes", "--selection", "--jobs", "--slurm", "-
 COMMANDS_OWN |= {"--learners", "--backbones"}
 
 
-class _Extend(argparse.Action):
-    """argparse's own "extend" does not find the earlier values under a nested key."""
+class Flags(Parser):
+    """A command's own flags, and then settings. `Experiment` converts and checks their values, as it does a file's."""
 
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        namespace[self.dest] = [*namespace.get(self.dest, []), *values]
-
-
-class Flags(jsonargparse.ArgumentParser):
-    """A flag that is left out leaves no trace in what `read` returns."""
-
-    def __init__(self, prog: str = "fastdg", description: str | None = None, **options: Any) -> None:
-        plain: dict[str, Any] = {"allow_abbrev": False, "print_config": None, "formatter_class": Formatter}
-        super().__init__(prog=prog, description=description, **plain, **options)
+    def __init__(self, own: Parser) -> None:
+        super().__init__(prog=own.prog, description=own.description, epilog=own.epilog, parents=[own], add_help=False)
         self.spelling: dict[str, str] = {}  # by key, such as "training.lr"
-        self.hints: dict[str, Any] = {}
         self.of_other_methods: set[str] = set()
         self.of_the_method: Collection[str] = ()  # the model's flags that the chosen method takes for itself
-
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        """One line, in terms of the flag."""
-        if (key := re.match(r'Parser key "given\.([\w.]+)"', message)) and key[1] in self.hints:
-            got = re.search(r"Got value: (.*)", message)
-            message = f"{self.spelling[key[1]]} must be {describe(self.hints[key[1]])}" + (
-                f", got {got[1]}" if got else ""
-            )
-        self.exit(2, f"{self.prog}: error: {' '.join(message.split())} (see {self.prog} --help)\n")
 
     def add_section(self, title: str, leave_out: Collection[str] = ()) -> None:
         group = self.add_argument_group(title, ABOUT.get(title))
@@ -83,9 +65,7 @@ class Flags(jsonargparse.ArgumentParser):
         """Methods that share a setting's name share its flag, which takes what the chosen one needs."""
         group = self.add_argument_group("settings of the methods, each also as --method.NAME")
         kinds = {kind: kind.flag for kind in [*METHODS.values(), *others, *filter(None, [chosen])]}
-        taken = (
-            COMMANDS_OWN | set(domainlab.FLAGS) | {_flag(t, name) for t in SCHEMAS for name in options_of(SCHEMAS[t])}
-        )
+        taken = {*COMMANDS_OWN, *domainlab.FLAGS, *(_flag(t, name) for t in SCHEMAS for name in options_of(SCHEMAS[t]))}
         taken |= {f"--no-{flag[2:]}" for flag in taken}
         if chosen and issubclass(chosen, HDUVASettings):
             self.of_the_method = options_of(HDUVASettings).keys()
@@ -95,50 +75,43 @@ class Flags(jsonargparse.ArgumentParser):
             for kind, option in owners.items():
                 uses.setdefault(_help(option), []).append(kinds[kind])
             text = "; ".join(f"{', '.join(users)}: {text}" for text, users in uses.items())
-            key, flag = f"settings.{name}", _flag("method", name)
+            key, flag = f"method.{setting_key(name)}", _flag("method", name)
             option = owners[chosen] if chosen in owners else list(owners.values())[-1]
             if chosen not in owners:
-                self.of_other_methods.add(name)
+                self.of_other_methods.add(key)
             spellings = list(dict.fromkeys([f"--method.{flag[2:]}", f"--method.{name}"]))
             if flag not in taken and flag not in self._option_string_actions:
                 spellings.insert(0, flag)
             for spelling in reversed(spellings):
                 shown = text if spelling == spellings[0] else argparse.SUPPRESS
-                self._add(group, key, spelling, option, shown, typed=chosen in owners)
+                self._add(group, key, spelling, option, shown)
 
-    def _add(self, group: Any, key: str, flag: str, option: Option, text: str, typed: bool = True) -> None:
-        self.spelling[key], self.hints[key] = flag, option.hint
-        common = {"dest": f"given.{key}", "help": text}  # jsonargparse would confuse a key "model" with --model.
+    def _add(self, group: Any, key: str, flag: str, option: Option, text: str) -> None:
+        self.spelling[key] = flag
+        add = partial(group.add_argument, dest=key, default=argparse.SUPPRESS, help=text)
         others = [kind for kind in option.types if kind is not bool]
-        if bool in option.types:
-            if others:
-                group.add_argument(flag, nargs="?", const=True, metavar=_metavar(others[0]), **common)
-            else:
-                group.add_argument(flag, action="store_true", **common)
-            if (opposite := f"--no-{flag[2:]}") not in self._option_string_actions:
-                hidden = text == argparse.SUPPRESS
-                group.add_argument(
-                    opposite, dest=common["dest"], action="store_false", help=text if hidden else "the opposite"
-                )
-            return
-        common["metavar"] = METAVARS.get(key) or _metavar(others[0])
-        if get_origin(others[0]) in (list, tuple, Sequence):  # `Experiment` converts the items.
-            group.add_argument(flag, nargs="+", action=_Extend if key in REPEATABLE else None, **common)
-        elif not typed or others == [str]:  # Text stays as it was typed, even if it is "null" or "007".
-            group.add_argument(flag, **common)
+        metavar = others and (METAVARS.get(key) or _metavar(others[0]))
+        if not others:
+            add(flag, action="store_true")
+        elif bool in option.types:
+            add(flag, nargs="?", const=True, metavar=metavar)
+        elif get_origin(others[0]) in (list, tuple, Sequence):
+            add(flag, nargs="+", action="extend" if key in REPEATABLE else "store", metavar=metavar)
         else:
-            group.add_argument(flag, type=option.hint | None if option.takes_none else option.hint, **common)
+            add(flag, type=partial(_value, option), metavar=metavar)
+        if bool in option.types and (opposite := f"--no-{flag[2:]}") not in self._option_string_actions:
+            add(opposite, action="store_false", help=text if text == argparse.SUPPRESS else "the opposite")
 
-    def read(self, words: Sequence[str]) -> tuple[Config, dict[str, Any]]:
-        """The experiment's settings that were given, and the command's own arguments."""
-        values = self.parse_args(words, defaults=False).as_dict()
-        given: Config = values.pop("given", {})
-        settings = given.pop("settings", {})
-        given = layered(given)
-        settings |= {name: given["model"].pop(name) for name in self.of_the_method if name in given["model"]}
-        given["method"] = {setting_key(k): v for k, v in settings.items() if k not in self.of_other_methods}
-        values["unused"] = [self.spelling[f"settings.{name}"] for name in settings if name in self.of_other_methods]
-        return given, values
+    def read(self, words: Sequence[str]) -> tuple[Config, argparse.Namespace]:
+        """The settings that were given, and the command's own arguments. Among those, `unused` are other methods'."""
+        own, given = self.parse_args(words), layered()
+        own.unused = [self.spelling[key] for key in vars(own) if key in self.of_other_methods]
+        for key, value in vars(own).items():
+            if key in self.spelling and key not in self.of_other_methods:
+                title, _, name = key.partition(".")
+                given[title][name] = value
+        given["method"] |= {name: given["model"].pop(name) for name in self.of_the_method if name in given["model"]}
+        return given, own
 
     def experiment(self, base: Config, given: Config) -> Experiment:
         """`given` on top of `base`. A mistake in a value that came by a flag names the flag."""
@@ -147,9 +120,17 @@ class Flags(jsonargparse.ArgumentParser):
         except ValueError as error:
             key, _, rest = str(error).partition(" ")
             title, _, name = key.partition(".")
-            if name in given.get(title, {}):
-                error.args = (f"{self.spelling.get(key) or self.spelling[f'settings.{name}']} {rest}",)
+            if name in given.get(title, {}) and key in self.spelling:
+                error.args = (f"{self.spelling[key]} {rest}",)
             raise
+
+
+def _value(option: Option, text: str) -> Any:
+    """A number or null, where the setting takes one. Text stays as it was typed, even if it is "null" or "007"."""
+    if {int, float} & {*option.types}:
+        with suppress(ValueError):
+            return json.loads(text)
+    return None if text == "null" and option.takes_none and str not in option.types else text
 
 
 def _flag(title: str, name: str) -> str:

@@ -1,6 +1,5 @@
 """`fastdg match`."""
 
-import argparse
 from contextlib import closing
 from pathlib import Path
 
@@ -9,26 +8,22 @@ from fastdg._shared._text import printable
 from fastdg.cli import summary
 from fastdg.cli.console import Parser, fail, note, say
 from fastdg.cli.train import CONFIG_HELP, experiment_from
-from fastdg.experiment.config import layered, read_config
 from fastdg.experiment.job import prepare
 from fastdg.methods.matchdg import MatchDG, files
 from fastdg.outputs import MATCHES, replacing, require_replaceable, with_parents
 
 
-def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
-    own = Parser(prog=parser.prog, add_help=False)
-    own.add_argument("--out", type=Path, metavar="FILE", help="the .parquet or .csv to write")
-    own.add_argument("--method", metavar="NAME|FILE.py:CLASS", help="matchdg, or a subclass of your own")
-    own.add_argument("--config", metavar="FILE", help=CONFIG_HELP)
-    early = own.parse_known_args(words)[0]
-    named = {"method": {"name": early.method}} if early.method else {}
-    base = layered({"method": {"name": "matchdg"}}, read_config(early.config) if early.config else {}, named)
-    experiment, unused = experiment_from(parser, own, base, words)
+def main(parser: Parser, words: list[str]) -> int:
+    add = parser.add_argument
+    add("--out", type=Path, metavar="FILE", help="the .parquet or .csv to write")
+    add("--method", metavar="NAME|FILE.py:CLASS", help="matchdg, or a subclass of your own")
+    add("--config", metavar="FILE", help=CONFIG_HELP)
+    experiment, unused = experiment_from(parser, words, {"method": {"name": "matchdg"}})
     if not issubclass(experiment.method.kind, MatchDG):
         raise InputError(f"only matchdg finds matches, and the method is {experiment.method.name}")
-    if early.out is None:
+    if (out := parser.early(words).out) is None:
         raise InputError("--out must name the .parquet or .csv to write")
-    as_csv = files.is_csv(out := early.out.expanduser())
+    as_csv = files.is_csv(out := out.expanduser())
     require_replaceable(out, "matches", files.holds_matches)
 
     with closing(prepare(experiment, callbacks=[lambda record: say(summary.epoch(record))])) as job:

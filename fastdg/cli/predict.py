@@ -3,8 +3,6 @@
 import argparse
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from fastdg._shared._text import as_csv, printable
@@ -55,8 +53,10 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     flags = vars(parser.parse_args(words))
     path, out = flags.pop("path").expanduser(), (out := flags.pop("out")) and out.expanduser()
     predictor = Predictor.load(flags.pop("run"), flags.pop("trust_code"))
-    with warnings_printed():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", InputWarning)
         answers = predictor.predict(path, **flags, warn_unfamiliar=True)
+    note((str(one.message) for one in caught), "warning")
 
     goal = predictor.blueprint.goal
     digits = ".6f" if goal.has_classes else ".15g" if goal.has_units else ".9g"
@@ -68,22 +68,14 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
         ]
         for row in answers.itertuples(index=False)
     ]
-    header = as_csv([list(answers.columns)])
-    if out is None:
-        sys.stdout.write(header + as_csv(rows))
-        return 0
     columns = list(map(str, answers.columns))
+    text = as_csv([columns, *rows])
+    if out is None:
+        sys.stdout.write(text)
+        return 0
     is_input = path.exists() and out.exists() and out.samefile(path)  # A pattern is no file.
     require_replaceable(out, "answers with these columns", lambda f: not is_input and is_table_of(columns, f))
     with with_parents(out), replacing(out) as file:
-        file.write((header + as_csv(rows)).encode())
+        file.write(text.encode())
     say(f"wrote {printable(out)}: {len(rows)} row(s)", sys.stderr)
     return 0
-
-
-@contextmanager
-def warnings_printed() -> Iterator[None]:
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", InputWarning)
-        yield
-    note((str(one.message) for one in caught), "warning")

@@ -69,17 +69,17 @@ def closing(results: dict[str, Any]) -> str:
             domains = [(label, {"samples": samples, metric: scores[metric]}), *worst[:WORST_SHOWN]]
             guessed[label] = guesses[split].get(metric)
         rows += [
-            (split, name, own["samples"], written(metric, own[metric]), written(metric, guessed.get(name)))
+            (split, name, own["samples"], written(own[metric], metric), written(guessed.get(name), metric))
             for name, own in domains
         ]
     figures = [
-        f"{split} {name.replace('_', ' ')} {written(name, value)}{beside_the_guess(guesses[split].get(name), name)}"
+        f"{split} {name.replace('_', ' ')} {written(value, name)}{beside_the_guess(guesses[split].get(name), name)}"
         for name in dict.fromkeys([config["select"], OBJECTIVES[config["objective"]].metrics[0]])
         for split in ("val", "test")
         if (value := results[f"{split}_{name}"]) is not None
     ]
     others = (key for key in ("worst_group_accuracy", "match_overlap", "match_recall") if results.get(key) is not None)
-    figures += [f"{key.replace('_', ' ')} {written(key, results[key])}" for key in others]
+    figures += [f"{key.replace('_', ' ')} {written(results[key], key)}" for key in others]
     kept = f"epoch {results['best_epoch']}: " if results["best_epoch"] else ""
     text = f"{aligned(rows, left=2)}\n\n{kept}{', '.join(figures)}"
     official = (results["splits"]["test"] or {}).get("wilds", {})

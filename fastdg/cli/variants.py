@@ -1,11 +1,10 @@
 """The flags that `search` and `compare` share: `--methods`, each with flags of its own, and where runs go."""
 
-import argparse
 import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from fastdg._shared._errors import InputError
@@ -14,12 +13,11 @@ from fastdg.cli import train
 from fastdg.cli.console import Parser, note, say
 from fastdg.cli.flags import Flags
 from fastdg.experiment import Experiment
-from fastdg.experiment.config import layered, read_config
-from fastdg.experiment.figures import figure
+from fastdg.experiment.config import Config, layered
 from fastdg.experiment.method_choice import find_method
 from fastdg.methods import METHODS
 from fastdg.train import Method
-from fastdg.tuning.rules import COMPLETE
+from fastdg.tuning.pages import score_or_reason
 from fastdg.tuning.spaces import OTHER_LEARNERS, with_learner
 from fastdg.tuning.tables import trial_name
 
@@ -27,17 +25,13 @@ METHODS_HELP = (
     f"of {', '.join(METHODS)}, forest, blend or FILE.py:CLASS; one may have its own name and flags, in quotes: "
     '"Ours=matchdg --matching balanced"'
 )
+SLURM_HELP = "submit the runs to Slurm, with submitit's settings, such as partition=gpu gpus_per_node=1"
 
 
 def add_shared(parser: Parser, jobs: str) -> None:
     add = parser.add_argument
     add("--jobs", type=int, metavar="J", help=f"runs at once, each in a process or a Slurm job (default: {jobs})")
-    add(
-        "--slurm",
-        nargs="*",
-        metavar="KEY=VALUE",
-        help="submit the runs to Slurm, with submitit's settings, such as partition=gpu gpus_per_node=1",
-    )
+    add("--slurm", nargs="*", metavar="KEY=VALUE", help=SLURM_HELP)
     add("--config", metavar="FILE", help=train.CONFIG_HELP)
 
 
@@ -51,14 +45,9 @@ def slurm_settings(pairs: list[str] | None) -> dict[str, Any] | None:
 
 
 def read_variants(
-    parser: argparse.ArgumentParser,
-    own_parser: Callable[[], Parser],
-    words: list[str],
-    specs: Sequence[str],
-    config: str | None,
-    leave_out: Collection[str] = (),
+    parser: Parser, words: list[str], specs: Sequence[str], base: Config, leave_out: Collection[str] = ()
 ) -> tuple[Experiment, dict[str, Experiment]]:
-    """What was given for all methods, and for each of `specs`, by the name of its row."""
+    """The flags on top of `base`: for all methods, and for each of `specs`, by the name of its row."""
     named: dict[str, str] = {}
     for title, spec in map(_title_and_rest, specs):
         if named.setdefault(title, spec) != spec:
@@ -67,7 +56,7 @@ def read_variants(
     kinds = {spec: find_method("erm" if name in OTHER_LEARNERS else name) for spec, name in firsts.items()}
 
     def flags_for(kind: type[Method] | None) -> Flags:
-        flags = Flags(parser.prog, parser.description, parents=[own_parser()])
+        flags = Flags(parser)
         for title in ("data", "model", "training"):
             flags.add_section(title, leave_out)
         flags.add_methods(kind, list(kinds.values()))
@@ -75,24 +64,21 @@ def read_variants(
 
     flags = flags_for(None)
     given = flags.read(words)[0]
-    file = read_config(config) if config else {}
-    train.announce_files(layered(file | {"method": {}}, given), words)
-    shared = flags.experiment(file | {"method": {}}, given)
+    train.announce_files(layered(base | {"method": {}}, given), words)
+    shared = flags.experiment(base | {"method": {}}, given)
 
-    variants, unused = {}, {}
+    variants, unused = {}, list[str]()
     for spec, kind in kinds.items():
         name, *its_flags = shlex.split(named[spec])
         if {word.partition("=")[0] for word in its_flags} & {"--data", "--test-domains", "--out", "--seed"}:
             raise InputError(f"{spec!r} cannot have its own --data, --test-domains, --out or --seed")
         flags = flags_for(kind)
         own, rest = flags.read([*words, *its_flags])
-        unused[spec] = [f"{flag} has no effect on {kind.flag}" for flag in rest["unused"]]
-        variants[spec] = flags.experiment(
-            layered(file, {"method": {"name": kind.flag if name in OTHER_LEARNERS else name}}), own
-        )
-        if name in OTHER_LEARNERS:
-            variants[spec] = with_learner(variants[spec], name)
-    note(text for texts in unused.values() for text in texts)
+        unused += [f"{flag} has no effect on {kind.flag}" for flag in rest.unused]
+        method = {"method": {"name": kind.flag if name in OTHER_LEARNERS else name}}
+        variant = flags.experiment(layered(base, method), own)
+        variants[spec] = with_learner(variant, name) if name in OTHER_LEARNERS else variant
+    note(unused)
     return shared, variants
 
 
@@ -112,7 +98,5 @@ def show(kind: str, told: Any, indent: str = "") -> None:
     if kind == "note":
         note([told])
     elif told["seconds"] or told["reason"]:
-        ending = figure(told["score"], told["metric"]) if told["status"] == COMPLETE else told["status"]
-        ending += f": {told['reason']}" if told["reason"] else ""
-        line = f"{indent}trial {told['number']}, {trial_name(told)}: {ending} ({told['seconds']:.1f} s)"
-        say(printable(line), sys.stderr)
+        line = f"{indent}trial {told['number']}, {trial_name(told)}: {score_or_reason(told, told['metric'])}"
+        say(printable(f"{line} ({told['seconds']:.1f} s)"), sys.stderr)

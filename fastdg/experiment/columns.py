@@ -96,9 +96,7 @@ def leak_warnings(columns: dict[str, dict[str, Any]]) -> list[str]:
 
 def profile_table(columns: dict[str, dict[str, Any]], roles: dict[str, str]) -> list[list[str]]:
     """With the columns that are no features too."""
-    keys = [
-        key for key in ("gaps", "shift", "weight") if key != "weight" or any(key in one for one in columns.values())
-    ]
+    keys = ["gaps", "shift", "weight"] if any("weight" in one for one in columns.values()) else ["gaps", "shift"]
     figures = {name: [f"{about[key]:.0%}" for key in keys] for name, about in columns.items()}
     return [["column", "read as", *keys], *([k, v, *figures.get(k, [""] * len(keys))] for k, v in roles.items())]
 

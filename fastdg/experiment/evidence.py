@@ -5,7 +5,6 @@ It is of the test data or, without any, of the validation data. Every interval i
 
 import math
 import statistics
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,8 +39,9 @@ def evidence_of(seen: Observed, split: str, scores: Entry, task: Encoded) -> Ent
     }
 
 
-def wilson(right: int, samples: int) -> tuple[float, float]:
+def wilson(share: float, samples: int) -> tuple[float, float]:
     """The score interval for a share, which stays honest at none and at all of a few samples."""
+    right = round(share * samples)
     centre = (right + Z**2 / 2) / (samples + Z**2)
     half = Z * math.sqrt(right * (samples - right) / samples + Z**2 / 4) / (samples + Z**2)
     return max(centre - half, 0.0), min(centre + half, 1.0)
@@ -51,7 +51,7 @@ def _with_interval(seen: Observed, samples: Tensor, value: float | None) -> Entr
     low: float | None = None
     high: float | None = None
     if value is not None and seen.data.goal.has_classes:
-        low, high = wilson(round(value * len(samples)), len(samples))
+        low, high = wilson(value, len(samples))
     elif value is not None and (error := standard_error(seen, samples, seen.data.goal.metrics[0])):
         least, most = LIMITS.get(seen.data.goal.metrics[0], (0, 1))
         low, high = max(value - Z * error, least), min(value + Z * error, most)
@@ -122,7 +122,14 @@ def _mistakes(seen: Observed, inputs: DomainDataset, pixel_max: float | None) ->
         errors *= errors > 0.5
     sizes, outputs = errors.max(1)
     pictures = holds_pictures(inputs)
-    describe = _describer(seen, said, true)
+
+    def describe(sample: int, output: int) -> Entry:
+        answer = float(said[sample, output])
+        if data.goal.has_classes:
+            guess = data.classes[int(seen.predictions[sample, 0])]
+            return {"label": data.classes[data.labels[sample]], "predicted": guess, "confidence": answer}
+        return {"output": data.classes[output], "label": float(true[sample, output]), "predicted": answer}
+
     return [
         {
             "input": name_of(inputs, sample),
@@ -133,20 +140,3 @@ def _mistakes(seen: Observed, inputs: DomainDataset, pixel_max: float | None) ->
         for sample in sizes.argsort(descending=True, stable=True)[:MISTAKES].tolist()
         if sizes[sample] > 0
     ]
-
-
-def _describer(seen: Observed, said: Tensor, true: Tensor) -> Callable[[int, int], Entry]:
-    classes, labels = seen.data.classes, seen.data.labels
-
-    def of_a_class(sample: int, _: int) -> Entry:
-        guess = classes[int(seen.predictions[sample, 0])]
-        return {"label": classes[labels[sample]], "predicted": guess, "confidence": float(said[sample, 0])}
-
-    def of_a_number(sample: int, output: int) -> Entry:
-        return {
-            "output": classes[output],
-            "label": float(true[sample, output]),
-            "predicted": float(said[sample, output]),
-        }
-
-    return of_a_class if seen.data.goal.has_classes else of_a_number

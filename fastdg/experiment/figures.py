@@ -1,6 +1,7 @@
 """A metric's name and its values, as people read them."""
 
 import math
+from collections.abc import Callable
 
 from fastdg.objectives import LIMITS, metric_behind
 
@@ -34,12 +35,13 @@ def title_of(metric: str) -> str:
     return " ".join(NAMES.get(word, word) for word in metric.replace("worst_", "worst-").split("_"))
 
 
-def written(name: str, value: float | None) -> str:
+def written(value: float | None, name: str) -> str:
     """Of any key of a record or of the results. Only accuracies and the shares of matches are in percent."""
     if value is None:
         return "-"
     return f"{value:.1%}" if name.endswith(("accuracy", "overlap", "recall")) else in_digits(value)
 
 
-def beside_the_guess(guess: float | None, metric: str) -> str:
-    return "" if guess is None else f" (a constant guess: {written(metric, guess)})"
+def beside_the_guess(guess: float | None, metric: str, form: Callable[[float, str], str] = written) -> str:
+    """`form` is that of the score which it follows."""
+    return "" if guess is None else f" (a constant guess: {form(guess, metric)})"

@@ -25,7 +25,7 @@ from fastdg.models.lora import is_transformer
 from fastdg.reading.table import Table
 from fastdg.reading.task import Task
 from fastdg.tuning import rules
-from fastdg.tuning.spaces import linear_baseline
+from fastdg.tuning.spaces import LINEAR, with_learner
 from fastdg.tuning.tasks import Tasks
 from fastdg.tuning.trials import TrialWork
 
@@ -58,12 +58,8 @@ def candidates_tried(tasks: Tasks, experiment: Experiment, names: Sequence[str] 
         wanted = _for_text(experiment, raw, names)
     if names and not wanted:
         raise InputError("--backbones is for image files and free text, and this data has neither")
-    found = [_tried(experiment.updated(**settings), raw) for settings in wanted.values()]
-    return [
-        one | {"name": one.get("name", name), "settings": wanted[name]}
-        for name, one in zip(wanted, found, strict=True)
-        if one
-    ]
+    found = {name: _tried(experiment.updated(**settings), raw) for name, settings in wanted.items()}
+    return [one | {"name": one.get("name", name), "settings": wanted[name]} for name, one in found.items() if one]
 
 
 def _for_text(experiment: Experiment, raw: Task, names: Sequence[str] | None) -> dict[str, Config]:
@@ -73,7 +69,7 @@ def _for_text(experiment: Experiment, raw: Task, names: Sequence[str] | None) ->
         return {}
     if all(column.is_numeric for column in raw.train.x.columns):
         return {}
-    plain = linear_baseline(experiment).updated(data={"text_encoder": NONE})
+    plain = with_learner(experiment, LINEAR).updated(data={"text_encoder": NONE})
     try:
         encoder = encode(plain, _sample(raw, MOST), runtime_for(experiment.training)).encoder
     except InputError:  # Of so few rows, no column may serve.
@@ -96,7 +92,7 @@ def _inputs_at(x: Any, rows: list[int]) -> Any:
 
 
 def _tried(experiment: Experiment, raw: Task) -> Candidate:
-    linear, is_text = linear_baseline(experiment), isinstance(raw.train.x, Table)
+    linear, is_text = with_learner(experiment, LINEAR), isinstance(raw.train.x, Table)
     size = MOST if is_text else min(MOST, max(FEWEST, EACH_CLASS * len(raw.train.classes)))
     try:
         task = encode(linear, _sample(raw, size), runtime_for(experiment.training))
@@ -107,7 +103,7 @@ def _tried(experiment: Experiment, raw: Task) -> Candidate:
     except (InputError, OSError, ImportError) as error:
         return {"error": str(error)}
     metric = experiment.training.select or usual_metric(task)
-    trial = TrialWork(linear, usual_rule(task), metric, False).on(task)
+    trial = TrialWork(linear, usual_rule(task), metric).on(task)
     scores = {
         "score": rules.score(trial, metric),
         "loss": rules.loss(trial) if trial["status"] == rules.COMPLETE else None,

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from fastdg._shared._errors import InputError
 from fastdg.experiment import Experiment
 from fastdg.learners import LEARNERS
 from fastdg.learners.boosting import WIDE
 from fastdg.learners.learner import has_features
 from fastdg.tuning.outlines import Outline
-from fastdg.tuning.spaces import LINEAR, OTHER_LEARNERS, linear_baseline, with_learner
+from fastdg.tuning.spaces import LINEAR, OTHER_LEARNERS, with_learner
 
 FOREST, RANDOM_FOREST, TABLE, BLEND = "forest", "forest --random-splits", "table network", "blend"
 WITH_LORA = "erm --lora"
 FITTED_DIRECTLY = [name for name in OTHER_LEARNERS if name != BLEND]
+FAMILIES = (*FITTED_DIRECTLY, RANDOM_FOREST, TABLE, WITH_LORA)  # beside the networks that methods train
 WIDEST_TABLE = 1000  # encoded columns
 
 
@@ -27,13 +27,6 @@ def usual_learners(experiment: Experiment) -> list[str] | None:
     return list(LEARNERS)
 
 
-def check_learners(learners: Sequence[str]) -> None:
-    if not learners or not set(learners) <= LEARNERS.keys():
-        raise InputError(f"--learners takes some of {', '.join(LEARNERS)}, got {learners!r}")
-    if set(learners) == {BLEND}:
-        raise InputError("a blend is of the other learners; name at least one of them too")
-
-
 def all_variants(
     experiment: Experiment, methods: dict[str, Experiment], learners: Sequence[str] | None
 ) -> tuple[dict[str, Experiment], str]:
@@ -46,7 +39,7 @@ def all_variants(
         variants[RANDOM_FOREST] = variants[FOREST].updated(model={"random_splits": True})
     if "network" in (learners or ()) and usual_learners(Experiment(model=plain.model)) and erm in methods:
         variants[TABLE] = plain.updated(model={"adapter" if has_features(plain.model) else "backbone": "table"})
-    return variants | {LINEAR: linear_baseline(plain)}, erm
+    return variants | {LINEAR: with_learner(plain, LINEAR)}, erm
 
 
 def families_in(outline: Outline, variants: Sequence[str], erm: str, first_method: str) -> list[str]:

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -44,13 +44,13 @@ class Executor:
         self.tasks, self.crew = Tasks(), Crew()
 
     def alone(self, work: Work[T]) -> T:
-        return self.submit(work, alone=True).result()
-
-    def submit(self, work: Work[T], alone: bool = False) -> Future[T]:
-        """`alone` is for work that nothing runs beside, which may take the whole machine."""
-        future: Future[T] = Future()
+        """For work that nothing runs beside, which may take the whole machine."""
         with self.crew.within():
-            future.set_result(work(self.tasks))
+            return work(self.tasks)
+
+    def submit(self, work: Work[T]) -> Future[T]:
+        future: Future[T] = Future()
+        future.set_result(self.alone(work))
         return future
 
     def close(self) -> None:
@@ -74,9 +74,7 @@ class Processes(Executor):
         pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _become_worker, (slot, share, self.jobs))
         return pool, pool.submit(os.getpid)
 
-    def submit(self, work: Work[T], alone: bool = False) -> Future[T]:
-        if alone:
-            return super().submit(work)
+    def submit(self, work: Work[T]) -> Future[T]:
         self.crew.dismiss()
         return self.threads.submit(self._run, work)
 
@@ -127,8 +125,11 @@ class Slurm(Executor):
         except (RuntimeError, NameError, AssertionError) as error:
             raise InputError(f"cannot use Slurm: {' '.join(str(error).split())}") from error
 
-    def submit(self, work: Work[T], alone: bool = False) -> Future[T]:
+    def submit(self, work: Work[T]) -> Future[T]:
         return self.threads.submit(self._run, work)
+
+    def alone(self, work: Work[T]) -> T:
+        return self.submit(work).result()  # In a thread, so that an interrupt leaves its job for `close` to cancel.
 
     def _run(self, work: Work[T]) -> T:
         with self.lock:
@@ -165,7 +166,7 @@ def executor_for(jobs: int | None, slurm: Mapping[str, Any] | None, out: Path) -
     return Processes(jobs) if jobs and jobs > 1 else Executor()
 
 
-_TASKS, _CREW = Tasks(), Crew()  # a worker process's own
+_HERE = Executor()  # a worker process's own
 
 
 def _become_worker(slot: int, threads: int, jobs: int) -> None:
@@ -182,28 +183,22 @@ def _become_worker(slot: int, threads: int, jobs: int) -> None:
     gc.freeze()  # Torch leaves very many lasting objects, which each collection and the exit would walk again.
     atexit.register(gc.freeze)
     torch.set_num_threads(threads)
-    _CREW.jobs = jobs
-    if (
-        sys.platform == "linux"
-    ):  # Having been spawned, it would spawn its loader's workers, and each would import torch.
+    _HERE.crew.jobs = jobs
+    if sys.platform == "linux":  # Being spawned, it would spawn its loader's workers, and each would import torch.
         multiprocessing.set_start_method("fork", force=True)
     if torch.cuda.is_available():
         torch.cuda.set_device(slot % torch.cuda.device_count())
 
 
 def _work_here(work: Work[T]) -> T:
-    with _CREW.within():
-        return work(_TASKS)
+    return _HERE.alone(work)
 
 
 def _answer_or_error(work: Work[T]) -> tuple[T | None, Exception | None]:
     """submitit would turn an error into text."""
-    crew = Crew()
     try:
-        with crew.within():
-            return work(Tasks()), None
+        with closing(Executor()) as here:
+            return here.alone(work), None
     except Exception as error:
         traceback.print_exc()
         return None, error
-    finally:
-        crew.dismiss()

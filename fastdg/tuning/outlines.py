@@ -11,6 +11,7 @@ from fastdg._shared._digest import digest
 from fastdg._shared._errors import InputError
 from fastdg.experiment import Experiment
 from fastdg.experiment.job import prepare
+from fastdg.learners.folds import FORWARD, HELD_OUT, IN_DOMAIN
 from fastdg.tuning.answers import has_answers
 from fastdg.tuning.spaces import LINEAR
 from fastdg.tuning.tasks import Tasks
@@ -36,6 +37,17 @@ class Outline:
         resolved = {name: one.updated(training={"seed": seed}) for name, one in self.resolved.items()}
         return replace(self, resolved=resolved)
 
+    def rule(self, selection: str | None) -> str:
+        if selection in (HELD_OUT, FORWARD) and len(self.domains) < 2:
+            raise InputError(f"{selection} selection needs two training domains; use --selection {IN_DOMAIN}")
+        return selection or (HELD_OUT if len(self.domains) > 1 else IN_DOMAIN)
+
+    def metric(self) -> str:
+        metrics: set[str] = {resolved.training.select for resolved in self.resolved.values()}
+        if len(metrics) > 1:
+            raise InputError(f"all methods must have the same --select, got {' and '.join(sorted(metrics))}")
+        return metrics.pop()
+
 
 def survey(
     tasks: Tasks, variants: Mapping[str, Experiment], with_test: bool = True, with_crcs: bool = False
@@ -47,10 +59,8 @@ def survey(
         task = tasks(experiment, with_test) if name != LINEAR else None  # Only the baseline's encoder may refuse.
         try:
             with closing(prepare(experiment, task or tasks(experiment, with_test))) as job:
-                resolved[name], identities[name] = (
-                    Experiment(**vars(job.experiment)),
-                    digest(migrations.as_keyed(job.run.chosen), job.run.digests),
-                )
+                resolved[name] = Experiment(**vars(job.experiment))
+                identities[name] = digest(migrations.as_keyed(job.run.chosen), job.run.digests)
                 notes += job.notes if name != LINEAR or len(variants) == 1 else []
             del job
         except InputError as error:
@@ -58,9 +68,8 @@ def survey(
     if not resolved:
         raise InputError(next(iter(refused.values())))
     data = {name: value for name, value in first.digests.items() if " data's " in name}
-    crcs = (
-        migrations.plan_fingerprint(first, first.model.freeze_backbone or not first.encoder.shape) if with_crcs else {}
-    )
+    labels_only = first.model.freeze_backbone or not first.encoder.shape
+    crcs = migrations.plan_fingerprint(first, labels_only) if with_crcs else {}
     about = first.train.present_domains(), first.train.objective
     sizes = len(first.train), math.prod(first.encoder.shape or [0])
     return Outline(

@@ -1,6 +1,6 @@
-"""The `report.html` of a search or a comparison."""
+"""What a search or a comparison leaves for people: its summary, its `report.html`, its tables and its chart."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,42 +12,54 @@ from fastdg.experiment.report.page import MOST_DOMAINS
 from fastdg.experiment.report.rendering import render
 from fastdg.learners.folds import IN_DOMAIN, ORACLE
 from fastdg.objectives import OBJECTIVES, merit, metric_behind
-from fastdg.outputs import EVIDENCE, RESULTS, read_json
+from fastdg.outputs import COMPARED, EVIDENCE, REPORT, RESULTS, SEARCHED, OutputFolder, read_json
 from fastdg.tuning.rules import COMPLETE
-from fastdg.tuning.standings import MEAN
-from fastdg.tuning.tables import (
-    RIVALS,
-    VALIDATED_ON,
-    Summary,
-    Table,
-    alignment_of,
-    name_of,
-    score_tables,
-    settings_table,
-    trial_name,
-)
+from fastdg.tuning.standings import Summary, overall
+from fastdg.tuning.tables import VALIDATED_ON, alignment_of, files_of, name_of, score_tables, settings_table, trial_name
 
 MOST_SHOWN = 40  # of a table's columns
 MOST_COLUMNS = 6  # held-out domains whose calibration is drawn
+RIVALS = {"erm": "ERM's defaults", "linear": "the linear baseline", "leader": "the leader"}  # of a search's winner
 
 
-def page_of(folder: Path, summary: Summary) -> str:
-    """`summary` is `search.json` or `compare.json`, as its `kind` says. That file and the runs are in `folder`."""
+def publish(folder: OutputFolder, summary: Summary) -> Summary:
+    """Write the summary and all that is drawn from it, at once. Returns what a reader of the summary will get."""
+    with folder.together():
+        summary = folder.write_json(SEARCHED if summary["kind"] == "search" else COMPARED, summary)
+        folder.write(REPORT, _page(folder.path, summary))
+        if summary["kind"] != "search":
+            for name, text in files_of(summary).items():
+                folder.write(name, text)
+            each = summary.get("data_sets", {"": summary})
+            panels = [([name, *alignment_of(one)], _methods_chart(one)) for name, one in each.items()]
+            folder.write("compare.svg", charts.figure(panels))
+    return summary
+
+
+def _page(folder: Path, summary: Summary) -> str:
+    if summary["kind"] == "data sets":
+        each = {
+            name: _of_a_comparison(folder / place, summary["data_sets"][name]) | {"folder": place}
+            for name, place in summary["folders"].items()
+        }
+        title = f"Comparison on {', '.join(each)}"
+        return render("data_sets.html", title=title, tables=score_tables(summary), each=each)
     values = _of_a_search(folder, summary) if summary["kind"] == "search" else _of_a_comparison(folder, summary)
     return render(f"{summary['kind']}.html", metric=summary["metric"], notes=summary["notes"], **values)
 
 
-def page_of_data_sets(folder: Path, summary: Summary, tables: Mapping[str, Table]) -> str:
-    each = {
-        name: _of_a_comparison(folder / place, summary["data_sets"][name]) | {"folder": place}
-        for name, place in summary["folders"].items()
-    }
-    return render("data_sets.html", title=f"Comparison on {', '.join(each)}", tables=tables, each=each)
+def leads_of(summary: Summary) -> Iterator[tuple[str, str, str, str]]:
+    """In words, each rival that a search's winner is not: its name, its score, the winner's lead, and its interval."""
+    for name, rival in RIVALS.items():
+        if (margin := summary["margins"][name]) and margin["trial"] != summary["winner"]["trial"]:
+            gain, low, high = (signed(margin[key], summary["metric"]) for key in ("gain", "low", "high"))
+            yield rival, figure(margin["score"], summary["metric"]), gain, f"{low} to {high}"
 
 
-def figure_of(summaries: Mapping[str, Summary]) -> str:
-    """`compare.svg`, with a panel for each of these comparisons, under its name."""
-    return charts.figure([([name, *alignment_of(one)], _methods_chart(one)) for name, one in summaries.items()])
+def score_or_reason(trial: dict[str, Any], metric: str) -> str:
+    if trial["status"] == COMPLETE:
+        return figure(trial["score"], metric)
+    return f"{trial['status']}: {trial['reason']}" if trial["reason"] else str(trial["status"])
 
 
 def _of_a_search(folder: Path, summary: Summary) -> dict[str, Any]:
@@ -58,19 +70,15 @@ def _of_a_search(folder: Path, summary: Summary) -> dict[str, Any]:
     }
     if best["test"]:
         headline[f"test {title_of(metric)}"] = figure(best["test_score"], metric)
-    margins = [["against", "its score", "the winner's lead", "95% interval"]]
-    for name, rival in RIVALS.items():
-        if (margin := summary["margins"][name]) and margin["trial"] != winner["trial"]:
-            gain, low, high = (signed(margin[key], metric) for key in ("gain", "low", "high"))
-            margins.append([rival, figure(margin["score"], metric), gain, f"{low} to {high}"])
     plain = metric_behind(metric)
     columns = (read_json(folder / best["folder"] / RESULTS) or {}).get("columns", {})
     columns = dict(sorted(columns.items(), key=lambda item: -item[1].get("weight", item[1]["shift"]))[:MOST_SHOWN])
     folds = next(trial["folds"] for trial in summary["trials"] if trial["number"] == winner["trial"])
     scored = sorted((one for f in folds for one in f["domains"].items()), key=lambda one: merit(plain, one[1][plain]))
     domains = [[name, own["samples"], figure(own[plain], plain)] for name, own in scored[:MOST_DOMAINS]]
+    heading = "domain, the worst first" if len(scored) > MOST_DOMAINS else "domain"
     trials = [
-        [trial["number"], trial_name(trial), _ending(trial, metric), f"{trial['seconds']:.1f}"]
+        [trial["number"], trial_name(trial), score_or_reason(trial, metric), f"{trial['seconds']:.1f}"]
         for trial in summary["trials"]
     ]
     return {
@@ -85,13 +93,10 @@ def _of_a_search(folder: Path, summary: Summary) -> dict[str, Any]:
         "column_notes": profile_notes(columns),
         "scored_on": VALIDATED_ON[summary["rule"]],
         "held_out": summary["rule"] != IN_DOMAIN,
-        "margins": margins,
+        "margins": [["against", "its score", "the winner's lead", "95% interval"], *leads_of(summary)],
         "expected": expected,
         "training_domains": len(summary["train_domains"]),
-        "domains": [
-            ["domain" + ", the worst first" * (len(scored) > MOST_DOMAINS), "samples", title_of(plain)],
-            *domains,
-        ],
+        "domains": [[heading, "samples", title_of(plain)], *domains],
         "chart": _trials_chart(summary["trials"], metric),
         "evidence": read_json(folder / EVIDENCE) or read_json(folder / best["folder"] / EVIDENCE),
         "trials": [["trial", "method and settings", title_of(metric), "seconds"], *trials],
@@ -105,12 +110,6 @@ def _families(summary: Summary) -> list[list[Any]]:
         for one in summary["families"]
     ]
     return [["best of its family", title_of(metric), "loss", "weight in the blend" if weights else ""], *rows]
-
-
-def _ending(trial: dict[str, Any], metric: str) -> str:
-    if trial["status"] == COMPLETE:
-        return figure(trial["score"], metric)
-    return f"{trial['status']}: {trial['reason']}" if trial["reason"] else str(trial["status"])
 
 
 def _trials_chart(trials: list[dict[str, Any]], metric: str) -> str:
@@ -130,11 +129,10 @@ def _scale(metric: str) -> float:
 
 def _of_a_comparison(folder: Path, summary: Summary) -> dict[str, Any]:
     metric, usual = summary["metric"], OBJECTIVES[summary["objective"]].metrics[0]
-    cells = _overall(summary)
+    cells = overall(summary)
     tested = {name: cell["test"][metric]["mean"] for name, cell in cells.items()}
-    ranked = sorted(
-        (name for name in tested if tested[name] is not None), key=lambda name: -merit(metric, tested[name])
-    )
+    tested = {name: mean for name, mean in tested.items() if mean is not None}
+    ranked = sorted(tested, key=lambda name: -merit(metric, tested[name]))
 
     evidence: dict[str, dict[str, Any]] = {}  # by method and held-out domain
     for run in summary["runs"]:
@@ -183,14 +181,9 @@ def _verdict(cells: dict[str, Any], ranked: list[str], summary: Summary) -> list
     return texts
 
 
-def _overall(summary: Summary) -> dict[str, Any]:
-    column = MEAN if len(summary["columns"]) > 1 else summary["columns"][0]
-    return {row["method"]: row["cells"][column] for row in summary["rows"]}
-
-
 def _methods_chart(summary: Summary) -> str:
     """Each one's difference from ERM or, where there is none, its own score."""
-    metric, cells = summary["metric"], _overall(summary)
+    metric, cells = summary["metric"], overall(summary)
     differences = {name: one for name, cell in cells.items() if (one := cell["against_erm"][metric])}
     spans, means = dict[str, list[float]](), dict[str, float]()
     for method, one in (differences or {name: cell["test"][metric] for name, cell in cells.items()}).items():

@@ -1,7 +1,8 @@
 """Selection, as pure functions of trials' records: which one wins, by how much, and which are not worth finishing.
 
 A record has a `status`, a `complexity` and `folds`. A fold has the `score` of the selecting metric, the same on some
-`resamples` that all trials share, the best validation score by `halfway`, and its `domains`' own scores.
+`resamples` that all trials share, the best validation score by `halfway`, and its `domains`' own scores. Under the
+metric `BY_LOSS`, which has much less noise than an accuracy, its `loss` and `loss_resamples` stand for the first two.
 """
 
 import math
@@ -23,7 +24,12 @@ Trial = dict[str, Any]
 
 def score(trial: Trial, metric: str) -> float | None:
     """Over the folds that can support the metric: their mean or, for a worst case, their worst."""
-    return _joined([fold["score"] for fold in trial["folds"]], metric)
+    return _joined(_by_fold(trial, metric), metric)
+
+
+def merit_of(trial: Trial, metric: str) -> float:
+    """Its score, on a scale where more is better."""
+    return merit(metric, score(trial, metric))
 
 
 def loss(trial: Trial) -> float:
@@ -31,42 +37,34 @@ def loss(trial: Trial) -> float:
     return statistics.fmean(fold["loss"] for fold in trial["folds"])
 
 
-def by_loss(trial: Trial) -> Trial:
-    """The same trial under the metric `BY_LOSS`, which has much less noise than an accuracy."""
-    folds = [{"score": -fold["loss"], "resamples": [-one for one in fold["loss_resamples"]]} for fold in trial["folds"]]
-    return trial | {"folds": folds}
-
-
 def leader(trials: Sequence[Trial], metric: str) -> Trial | None:
     """The complete trial with the best score. A tie goes to the earlier one."""
     complete = (trial for trial in trials if trial["status"] == COMPLETE)
-    return max(complete, key=lambda trial: merit(metric, score(trial, metric)), default=None)
+    return max(complete, key=lambda trial: merit_of(trial, metric), default=None)
 
 
-def simplest_as_good(trials: Sequence[Trial], metric: str) -> Trial | None:
-    """Of the trials that the evidence cannot tell from the leader, the steadiest, and of those the least complex.
+def simplest_as_good(trials: Sequence[Trial], metric: str) -> Trial:
+    """Of complete trials that the evidence cannot tell from the leader, the steadiest, and of those the least complex.
 
     A few folds say little of their own spread, so there a small lead in the loss does not count.
     """
-    if (best := leader(trials, metric)) is None:
-        return None
+    best = max(trials, key=lambda trial: merit_of(trial, metric))
 
     def as_good(trial: Trial) -> bool:
         gain, between_folds, sampling = _gain(best, trial, metric)
-        if metric == BY_LOSS and 1 < len(between_folds) < FEW_FOLDS and gain < LEAST_LEAD * -(score(best, metric) or 0):
+        if metric == BY_LOSS and 1 < len(between_folds) < FEW_FOLDS and gain < LEAST_LEAD * loss(best):
             return True
         return gain <= max(_standard_error(between_folds), 2 * sampling) * (0.5 if metric == BY_LOSS else 1)
 
-    close = [trial for trial in trials if trial["status"] == COMPLETE and as_good(trial)]
+    close = [trial for trial in trials if as_good(trial)]
     steadiest = min(trial.get("unusual_loss", 0.0) for trial in close)
     close = [trial for trial in close if trial.get("unusual_loss", 0.0) <= steadiest * (1 + AS_STEADY)]
-    least = min(trial["complexity"] for trial in close)
-    return leader([trial for trial in close if trial["complexity"] == least], metric)
+    return max(close, key=lambda trial: (-trial["complexity"], merit_of(trial, metric)))
 
 
 def displaces(trial: Trial, usual: Trial, metric: str) -> bool:
     """On a few folds, only by being better in every one, in both the loss and the metric."""
-    gains = _gain(by_loss(trial), by_loss(usual), BY_LOSS)[1]
+    gains = _gain(trial, usual, BY_LOSS)[1]
     return not 1 < len(gains) < FEW_FOLDS or min([*gains, *_gain(trial, usual, metric)[1]]) > 0
 
 
@@ -128,7 +126,7 @@ def cutoffs(trials: Sequence[Trial], metric: str) -> list[float]:
 def pace(trial: Trial, metric: str) -> list[float]:
     """Its merit after each fold but the last."""
     folds = trial["folds"]
-    return [merit(metric, score({"folds": folds[:done]}, metric)) for done in range(1, len(folds))]
+    return [merit_of({"folds": folds[:done]}, metric) for done in range(1, len(folds))]
 
 
 def halfway_cutoff(trials: Sequence[Trial], metric: str) -> float:
@@ -151,14 +149,19 @@ def _gain(trial: Trial, other: Trial, metric: str) -> tuple[float, list[float], 
         pairs = (pair for pair in zip(ours, theirs, strict=True) if None not in pair)
         return [merit(metric, first) - merit(metric, second) for first, second in pairs]
 
-    by_fold = gains(*([fold["score"] for fold in side["folds"]] for side in (trial, other)))
-    whole = merit(metric, score(trial, metric)) - merit(metric, score(other, metric))
+    by_fold = gains(_by_fold(trial, metric), _by_fold(other, metric))
+    whole = merit_of(trial, metric) - merit_of(other, metric)
     sampling = _spread(gains(_resampled(trial, metric), _resampled(other, metric)))
     return whole, [] if _is_worst_case(metric) else by_fold, sampling
 
 
+def _by_fold(trial: Trial, metric: str) -> list[float | None]:
+    return [-fold["loss"] if metric == BY_LOSS else fold["score"] for fold in trial["folds"]]
+
+
 def _resampled(trial: Trial, metric: str) -> list[float | None]:
-    return [_joined(values, metric) for values in zip(*(fold["resamples"] for fold in trial["folds"]), strict=True)]
+    each = ([-one for one in f["loss_resamples"]] if metric == BY_LOSS else f["resamples"] for f in trial["folds"])
+    return [_joined(values, metric) for values in zip(*each, strict=True)]
 
 
 def _joined(values: Sequence[float | None], metric: str) -> float | None:

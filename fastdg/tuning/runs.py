@@ -11,14 +11,14 @@ from fastdg import identity
 from fastdg._shared._digest import plain
 from fastdg._shared._errors import InputError
 from fastdg.experiment import Experiment
-from fastdg.experiment.job import Job, prepare
+from fastdg.experiment.job import prepare
 from fastdg.experiment.recipes import LARGE
 from fastdg.outputs import RESULTS
 from fastdg.train.checkpoint import RunFolder, has_checkpoint
 from fastdg.train.evaluation import Observed
 from fastdg.tuning import rules
 from fastdg.tuning.tasks import Tasks
-from fastdg.tuning.trials import Outcome, failure_of, outcome, threads_for
+from fastdg.tuning.trials import Outcome, ending_of, outcome, threads_for
 
 SUPERSEDED = "superseded"  # the folder of runs that a larger budget has bettered, or whose Python has changed
 
@@ -58,9 +58,7 @@ def train(
             job.folder.write(RunFolder.drop_passing_checkpoint)
             return {"results": plain(results), "notes": job.notes}
         except Exception as error:
-            if not failure_of(error) and not isinstance(error, OSError):
-                raise
-            return {"reason": str(error) or type(error).__name__, "notes": job.notes}
+            return {"reason": str(error) if isinstance(error, OSError) else ending_of(error)[1], "notes": job.notes}
 
 
 def finished(tasks: Tasks, runs: Mapping[Path, Experiment]) -> dict[Path, dict[str, Any] | None]:
@@ -68,17 +66,12 @@ def finished(tasks: Tasks, runs: Mapping[Path, Experiment]) -> dict[Path, dict[s
     results = {}
     for folder, experiment in runs.items():
         with closing(prepare(experiment, tasks(experiment))) as job:
-            results[folder] = _finished_in(job, folder)
+            try:
+                results[folder] = job.finished_in(folder)
+            except InputError as error:
+                if not (isinstance(error, identity.OtherRunError) and error.only_in_code):
+                    raise InputError(f"{folder} was run before, and {error}; choose another --out") from error
     return results
-
-
-def _finished_in(job: Job, folder: Path) -> dict[str, Any] | None:
-    try:
-        return job.finished_in(folder)
-    except InputError as error:
-        if isinstance(error, identity.OtherRunError) and error.only_in_code:
-            return None
-        raise InputError(f"{folder} was run before, and {error}; choose another --out") from error
 
 
 def score(tasks: Tasks, experiment: Experiment) -> Outcome:
@@ -90,10 +83,7 @@ def score(tasks: Tasks, experiment: Experiment) -> Outcome:
             parts = {"val": job.run.val, "test": job.task.test}
             splits = {name: job.observe(part).scores() for name, part in parts.items() if part}
     except Exception as error:
-        if (failure := failure_of(error)) is None:
-            raise
-        return outcome(failure, str(error) or type(error).__name__)
+        return outcome(*ending_of(error))
     pooled = {name: {k: v for k, v in scores.items() if k != "domains"} for name, scores in splits.items()}
-    return outcome(rules.COMPLETE, seconds=time.monotonic() - started + job.run.timing.parts["borrowed"]) | {
-        "splits": pooled
-    }
+    seconds = time.monotonic() - started + job.run.timing.parts["borrowed"]
+    return outcome(rules.COMPLETE, seconds=seconds) | {"splits": pooled}

@@ -17,32 +17,29 @@ from fastdg import identity, migrations
 from fastdg._shared._digest import plain
 from fastdg._shared._errors import InputError
 from fastdg.experiment import Experiment
-from fastdg.outputs import PLAN, REPORT, TRIALS, OutputFolder, parsed, read_json, require_free
+from fastdg.outputs import PLAN, TRIALS, OutputFolder, parsed, read_json, require_free
 from fastdg.tuning.executors import Work, WorkerDiedError, executor_for
 from fastdg.tuning.outlines import Outline, survey
-from fastdg.tuning.pages import page_of
-from fastdg.tuning.trials import KILLED, OUT_OF_TIME, outcome
-
-Answer = dict[str, Any]
+from fastdg.tuning.trials import KILLED, OUT_OF_TIME, Outcome, outcome
 
 
 @dataclass(frozen=True)
 class WorkItem:
-    work: Work[Answer]
+    work: Work[Outcome]
     key: str | None = None  # under which the journal keeps its answer
     old_key: str | None = None  # under which an older release did
     cost: float = 0.0  # The dearest start first, so that a round's last are short.
-    done: Callable[[Answer], object] = lambda answer: None  # not for one that the journal had
+    done: Callable[[Outcome], object] = lambda answer: None  # not for one that the journal had
 
 
-Plan = Generator[list[WorkItem], list[Answer], Any]
+Plan = Generator[list[WorkItem], list[Outcome], Any]
 
 
 @dataclass
 class _Waiting:
     plan: Plan
     requests: list[WorkItem]
-    answers: dict[int, Answer]
+    answers: dict[int, Outcome]
 
 
 class Scheduler:
@@ -56,7 +53,7 @@ class Scheduler:
         self.path, self.job = path, job
         self.agreed: dict[str, Any] = migrations.plan(stored) if (stored := read_json(path / PLAN)) else {}
         self.folder: OutputFolder | None = None
-        self.outcomes: dict[str, Answer] = {}
+        self.outcomes: dict[str, Outcome] = {}
         self.executor = executor_for(jobs, slurm, path)
 
     def agree(self, part: str, now: Any) -> None:
@@ -102,7 +99,7 @@ class Scheduler:
     def carry_out(self, plans: Iterable[Plan]) -> None:
         """A plan gets its answers together and in order, so nothing depends on which finished first."""
         unstarted, ready = iter(plans), list[tuple[_Waiting, int]]()
-        running: dict[Future[Answer], tuple[_Waiting, int]] = {}
+        running: dict[Future[Outcome], tuple[_Waiting, int]] = {}
         while True:
             while len(running) < self.executor.jobs:
                 if ready:
@@ -138,7 +135,7 @@ class Scheduler:
                 return [(waiting, i) for i in lacking]
             answers = list(known.values())
 
-    def _answer(self, request: WorkItem, future: Future[Answer]) -> Answer:
+    def _answer(self, request: WorkItem, future: Future[Outcome]) -> Outcome:
         try:
             answer = future.result()
         except WorkerDiedError as error:
@@ -148,20 +145,12 @@ class Scheduler:
         request.done(answer)
         return answer
 
-    def _record(self, key: str | None, answer: Answer) -> None:
+    def _record(self, key: str | None, answer: Outcome) -> None:
         """Without a key, only the time counts."""
         assert self.folder is not None
         self.folder.append(TRIALS, {"key": key, "clock": time.time() - self.began, "outcome": answer})
         if key:
             self.outcomes[key] = answer
-
-    def report(self, name: str, summary: dict[str, Any]) -> dict[str, Any]:
-        """Write the summary and its page. Returns what a reader of the summary will get."""
-        assert self.folder is not None
-        with self.folder.together():
-            written = self.folder.write_json(name, summary)
-            self.folder.write(REPORT, page_of(self.path, written))
-        return written
 
     def close(self) -> None:
         self.executor.close()

@@ -15,31 +15,20 @@ from fastdg import migrations
 from fastdg._shared._errors import InputError
 from fastdg._shared._settings import check_number
 from fastdg.experiment import Experiment
-from fastdg.experiment.config import Config
+from fastdg.experiment.config import Config, layered
+from fastdg.learners import LEARNERS
 from fastdg.learners.folds import FORWARD, HELD_OUT, IN_DOMAIN, ORACLE
-from fastdg.outputs import ANSWERS, BEST, EVIDENCE, HELD_OUT_ANSWERS, SEARCHED
+from fastdg.outputs import ANSWERS, BEST, EVIDENCE, HELD_OUT_ANSWERS
 from fastdg.tuning.backbones import candidates_tried, choice, with_lora
 from fastdg.tuning.budget import Budget
-from fastdg.tuning.candidates import (
-    BLEND,
-    FITTED_DIRECTLY,
-    RANDOM_FOREST,
-    TABLE,
-    WITH_LORA,
-    all_variants,
-    check_learners,
-    families_in,
-    usual_learners,
-)
-from fastdg.tuning.final import deliver
-from fastdg.tuning.order import OrderedStudy
+from fastdg.tuning.candidates import BLEND, FAMILIES, WITH_LORA, all_variants, families_in, usual_learners
 from fastdg.tuning.outlines import Outline
-from fastdg.tuning.runs import SUPERSEDED, train
+from fastdg.tuning.pages import publish
 from fastdg.tuning.scheduler import Scheduler
 from fastdg.tuning.spaces import LINEAR, Methods, variants_of
-from fastdg.tuning.study import Study, Tell, metric_of, published, rule_for, tell_losses
+from fastdg.tuning.study import Study, Tell, tell_losses
 from fastdg.tuning.trials import is_small
-from fastdg.tuning.verdict import Verdict, summary_of, verdict_of
+from fastdg.tuning.verdict import final_run, summary_of, verdict_of
 
 # MatchDG takes as long as four of the others, so it is not among the two that speak for the rest.
 USUAL_METHODS = ["erm", "coral", "groupdro", "matchdg", "mixup", "vrex", "dann"]
@@ -91,9 +80,8 @@ def search(
     if learners is None and (methods is None or "learner" in experiment.model):
         learners = usual_learners(experiment)
     if methods is None:
-        methods = (
-            [experiment.method.name] if experiment.method.name else usual_methods(bool(experiment.data.unlabelled))
-        )
+        name = experiment.method.name
+        methods = [name] if name else usual_methods(bool(experiment.data.unlabelled))
     asked = variants_of(experiment, methods)
     if "learner" in experiment.model:
         asked = {name: _without_learner(one) for name, one in asked.items()}
@@ -102,14 +90,10 @@ def search(
 
     with closing(Scheduler(folder, "search", jobs, slurm)) as scheduler:
         before_embedding, notes, lora = time.time(), list[str](), Config()
-        reading = migrations.reading_of(scheduler.agreed)
-        asked, experiment = {name: one.over(reading) for name, one in asked.items()}, experiment.over(reading)
         if old := migrations.kept_from(scheduler.agreed):
-            learners, asked, experiment = (
-                None,
-                {name: one.over(old) for name, one in asked.items()},
-                experiment.over(old),
-            )
+            learners = None
+        stored = layered(old or {}, migrations.reading_of(scheduler.agreed))
+        asked, experiment = {name: one.over(stored) for name, one in asked.items()}, experiment.over(stored)
         if sorted(begun := scheduler.agreed.get("methods", ())) == sorted(asked):  # It goes on in its own order.
             asked = {name: asked[name] for name in begun}
         scheduler.agree("methods", list(asked))
@@ -131,10 +115,10 @@ def search(
             variants[WITH_LORA] = Experiment(experiment.data, method="erm", training=experiment.training).over(lora)
         outline = scheduler.survey(variants, with_test=False)
         embedding = time.time() - before_embedding if scheduler.agreed.get("backbones") else 0.0
-        names = [name for name in variants if name in (*asked, *FITTED_DIRECTLY, RANDOM_FOREST, TABLE, WITH_LORA)]
+        names = [name for name in variants if name in (*asked, *FAMILIES)]
         if names and not any(name in outline.resolved for name in names):
             raise InputError(outline.refused[names[0]])
-        rule, metric = rule_for(selection, outline), metric_of(outline)
+        rule, metric = outline.rule(selection), outline.metric()
         scheduler.agree("selection", rule)
         for note in outline.notes:
             tell("note", note)
@@ -143,30 +127,28 @@ def search(
         output = scheduler.claim()
         budget = Budget(minutes, outline, scheduler.began - spent)
         linear_may_win = LINEAR in learners if learners else erm in asked and _linear_may_win(experiment, outline, erm)
-        settings: dict[str, Any] = {"baselines": [name for name in (LINEAR, erm) if name in variants], "methods": names}
-        if learners:
-            families = families_in(outline, names, erm, next(iter(asked)))
-            settings["methods"] = [*families, *(name for name in names if name in asked and name not in families)]
-            settings |= {"families": families, "patience": patience}
-        study: Study = (OrderedStudy if learners else Study)(
+        families = families_in(outline, names, erm, next(iter(asked))) if learners else []
+        study = Study(
             variants=variants,
+            methods=[*families, *(name for name in names if name in asked and name not in families)],
             outline=outline,
             rule=rule,
-            metric=metric,
             seed=experiment.training.seed,
-            budget=trials or math.inf,
-            deadline=lambda: budget.deadline(study.finalists()),
-            by_loss=outline.has_answers and not experiment.training.select,
+            most_trials=trials or math.inf,
+            tell=tell,
+            baselines=[name for name in (LINEAR, erm) if name in variants],
             also_may_win=[LINEAR] if linear_may_win else [],
+            families=families,
+            patience=patience if learners else math.inf,
+            budget=budget,
+            by_loss=outline.has_answers and not experiment.training.select,
             most_rows=budget.most_rows() if outline.has_answers and is_small(variants[LINEAR].model) else None,
             answers=folder / ANSWERS if outline.has_answers else None,
-            done=lambda trial: tell("trial", published(trial) | {"metric": metric}),
-            **settings,
         )
         scheduler.carry_out([study.plan()])
-        verdict = verdict_of(study, budget, BLEND in (learners or ()), scheduler.executor.alone)
+        verdict = verdict_of(study, BLEND in (learners or ()), scheduler.executor)
         summary = summary_of(study, verdict, erm)
-        run = scheduler.executor.alone(_final_run(study, verdict, folder))
+        run = scheduler.executor.alone(final_run(study, verdict, folder))
         if "parquet" in run:
             with output.together():
                 output.write(HELD_OUT_ANSWERS, run["parquet"])
@@ -180,7 +162,7 @@ def search(
             "jobs": scheduler.executor.jobs,
             "seconds": time.time() - started,
         }
-        return scheduler.report(SEARCHED, summary)
+        return publish(output, summary)
 
 
 def usual_methods(has_unlabelled: bool) -> list[str]:
@@ -196,8 +178,10 @@ def _check(trials: int | None, minutes: float | None, selection: str | None, lea
         raise InputError("oracle selection looks at the test domains, so only compare has it")
     if selection not in (None, HELD_OUT, FORWARD, IN_DOMAIN):
         raise InputError(f"--selection must be {HELD_OUT}, {FORWARD} or {IN_DOMAIN}, got {selection!r}")
-    if learners is not None:
-        check_learners(learners)
+    if learners is not None and (not learners or not set(learners) <= LEARNERS.keys()):
+        raise InputError(f"--learners takes some of {', '.join(LEARNERS)}, got {learners!r}")
+    if set(learners or ()) == {BLEND}:
+        raise InputError("a blend is of the other learners; name at least one of them too")
 
 
 def _without_learner(experiment: Experiment) -> Experiment:
@@ -212,23 +196,11 @@ def _backbone(
     scheduler.agree("asked backbones", names and list(names))
     is_new = "backbones" not in scheduler.agreed
     if is_new:
-        scheduler.agreed["backbones"] = scheduler.executor.alone(
-            partial(candidates_tried, experiment=experiment, names=names)
-        )
+        work = partial(candidates_tried, experiment=experiment, names=names)
+        scheduler.agreed["backbones"] = scheduler.executor.alone(work)
     is_given = bool(names or experiment.model.backbone or experiment.data.text_encoder)
     settings, notes = choice(scheduler.agreed["backbones"], minutes, is_given)
     return settings, notes if is_new else [note for note in notes if not note.startswith("embedding")]
-
-
-def _final_run(study: Study, verdict: Verdict, folder: Path) -> Any:
-    places: dict[str, Any] = {"folder": folder / BEST, "superseded": folder / SUPERSEDED}
-    if not verdict.parts:
-        return partial(train, experiment=verdict.experiment, tuned=True, **places)
-    files, weights = (
-        [study.files[trial["number"]] for trial, _ in verdict.parts],
-        [weight for _, weight in verdict.parts],
-    )
-    return partial(deliver, winner=verdict.experiment, files=files, weights=weights, metric=study.metric, **places)
 
 
 def _jobs_for(experiment: Experiment) -> int:

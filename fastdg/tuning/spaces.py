@@ -8,17 +8,16 @@ from typing import Any
 from fastdg._shared._errors import InputError
 from fastdg._shared._settings import Range
 from fastdg.experiment import Experiment
+from fastdg.experiment.members import OF_THE_ENCODER, SHARED
 from fastdg.experiment.method_choice import MethodChoice, setting_key
 from fastdg.experiment.schema import Model, Training
 from fastdg.experiment.section import options_of
-from fastdg.identity import INCIDENTAL
 from fastdg.learners import LEARNERS
 from fastdg.learners.learner import has_features
 
 LINEAR = "linear"  # the baseline's name in tables
-OTHER_LEARNERS = tuple(
-    name for name in LEARNERS if name not in ("network", LINEAR)
-)  # Each can stand where a method's name does.
+# Each of these can stand where a method's name does.
+OTHER_LEARNERS = tuple(name for name in LEARNERS if name not in ("network", LINEAR))
 RATE = "training.lr"
 
 Space = dict[str, Range | Sequence[Any]]  # by key, such as "method.penalty"
@@ -51,19 +50,13 @@ def variants_of(experiment: Experiment, methods: Methods) -> dict[str, Experimen
     return variants
 
 
-def linear_baseline(experiment: Experiment) -> Experiment:
-    return with_learner(experiment, "linear")
-
-
 def with_learner(experiment: Experiment, learner: str) -> Experiment:
     """One that takes no method, under its own recipe, of the backbone's features if it has any."""
     model = experiment.model
-    kept = {key: model[key] for key in ("backbone", "pretrained", "freeze_backbone", "mean", "std") if key in model}
+    kept = {key: model[key] for key in OF_THE_ENCODER if key in model}
     if not has_features(model) and (model.backbone or model.pretrained is False):
         kept = {"backbone": "linear"}
-    training = {
-        k: v for k, v in experiment.training.items() if k in (*INCIDENTAL, "precision", "seed", "select", "val_share")
-    }
+    training = {key: value for key, value in experiment.training.items() if key in (*SHARED, "val_share")}
     kept |= {key: model[key] for key in options_of(LEARNERS[learner].Settings) if key in model}
     return Experiment(experiment.data, kept | {"learner": learner}, "erm", training)
 

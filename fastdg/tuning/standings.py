@@ -1,7 +1,7 @@
 """A comparison's rows, as pure functions of its runs' records."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fastdg.tuning.rules import mean_interval
@@ -9,6 +9,7 @@ from fastdg.tuning.rules import mean_interval
 MEAN = "mean of all"
 
 RunRecord = dict[str, Any]
+Summary = dict[str, Any]  # `compare.json` or `search.json`
 
 
 def rows_of(
@@ -26,6 +27,41 @@ def rows_of(
         cells = {title: _cell(own, theirs, span, metrics) for title, span in spans.items()}
         rows.append({"method": method, "cells": cells})
     return rows
+
+
+def overall(summary: Summary) -> dict[str, Any]:
+    """Each method's cell for all the held-out domains."""
+    column = MEAN if len(summary["columns"]) > 1 else summary["columns"][0]
+    return {row["method"]: row["cells"][column] for row in summary["rows"]}
+
+
+def joined(summaries: Mapping[str, Summary], folders: Mapping[str, str]) -> Summary:
+    """Of several data sets. Each one's score for a seed is the mean over its held-out domains, in its first metric."""
+    first, metrics = next(iter(summaries.values())), {name: one["metrics"][0] for name, one in summaries.items()}
+    scores: dict[str, dict[int, dict[str, list[Any]]]] = {}  # by method, seed and data set
+    for name, summary in summaries.items():
+        for run in summary["runs"]:
+            of_seed = scores.setdefault(run["method"], {}).setdefault(run["seed"], {})
+            of_seed.setdefault(name, []).append(run["test"][metrics[name]])
+    spans = {name: [name] for name in summaries}
+    if len(set(metrics.values())) == 1 < len(metrics):  # A mean of different metrics would say nothing.
+        metrics[MEAN], spans[MEAN] = first["metrics"][0], list(summaries)
+
+    def cell(method: str, column: str) -> dict[str, Any]:
+        seeds = [[of_seed.get(name, [None]) for name in spans[column]] for of_seed in scores[method].values()]
+        ran = [seed for seed in seeds if all(set(some) != {None} for some in seed)]
+        means = ([None if None in some else statistics.fmean(some) for some in seed] for seed in ran)
+        return {"runs": len(ran), "test": {metrics[column]: _over_seeds(means)}}
+
+    return {
+        "kind": "data sets",
+        **{key: first[key] for key in ("seeds", "trials", "rule", "methods", "names")},
+        "metrics": metrics,
+        "aligned": [name for name in first["methods"] if any(name in one["aligned"] for one in summaries.values())],
+        "rows": [{"method": method, "cells": {column: cell(method, column) for column in spans}} for method in scores],
+        "folders": dict(folders),
+        "data_sets": dict(summaries),
+    }
 
 
 def _cell(

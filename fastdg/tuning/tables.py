@@ -8,12 +8,10 @@ from fastdg._shared._text import as_csv, markdown, markdown_text, printable
 from fastdg.experiment.figures import figure, in_percent, signed
 from fastdg.learners.folds import FORWARD, HELD_OUT, IN_DOMAIN, ORACLE
 from fastdg.objectives import merit
-from fastdg.outputs import OutputFolder
 from fastdg.reading.task import TEST_INPUTS
 from fastdg.tuning.rules import LEVEL
-from fastdg.tuning.standings import MEAN
+from fastdg.tuning.standings import MEAN, Summary, overall
 
-Summary = dict[str, Any]
 Table = list[list[str]]
 
 VALIDATED_ON = {
@@ -22,7 +20,6 @@ VALIDATED_ON = {
     FORWARD: "later training domains",
     ORACLE: "the test domain itself",
 }
-RIVALS = {"erm": "ERM's defaults", "linear": "the linear baseline", "leader": "the leader"}  # of a search's winner
 LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -50,18 +47,22 @@ def trial_name(trial: dict[str, Any]) -> str:
     return f"{trial['method']} {as_flags(trial['settings'])}".strip()
 
 
-def write_tables(folder: OutputFolder, summary: Summary) -> None:
-    write_for_papers(folder, score_tables(summary) | settings_table(summary))
-    folder.write("compare.csv", as_csv(_cell_records(summary)))
-    folder.write("runs.csv", as_csv(_run_records(summary)))
-
-
-def write_for_papers(folder: OutputFolder, tables: Mapping[str, Table]) -> None:
-    folder.write(
-        "compare.md",
-        "\n".join(f"{markdown_text(caption)}\n\n{markdown(table, Best)}" for caption, table in tables.items()),
-    )
-    folder.write("compare.tex", "\n".join(latex(caption, table) for caption, table in tables.items()))
+def files_of(summary: Summary) -> dict[str, str]:
+    """By name. For several data sets, the table of them all is followed by each one's first."""
+    tables = score_tables(summary)
+    if summary["kind"] == "compare":
+        tables |= settings_table(summary)
+        records = {"compare.csv": _cell_records(summary), "runs.csv": _run_records(summary)}
+    else:
+        for name, one in summary["data_sets"].items():
+            caption, table = next(iter(score_tables(one).items()))
+            tables[f"{name}. {caption}"] = table
+        records = {"compare.csv": _data_set_records(summary)}
+    return {
+        "compare.md": "\n".join(f"{markdown_text(text)}\n\n{markdown(rows, Best)}" for text, rows in tables.items()),
+        "compare.tex": "\n".join(_latex(caption, table) for caption, table in tables.items()),
+        **{name: as_csv([list(lines[0]), *(list(line.values()) for line in lines)]) for name, lines in records.items()},
+    }
 
 
 class Best(str):
@@ -69,19 +70,18 @@ class Best(str):
 
 
 def score_tables(summary: Summary) -> dict[str, Table]:
-    """By caption: one for each metric, and the overview."""
-    tables = {}
-    for metric in summary["metrics"]:
-        columns = dict.fromkeys(summary["rows"][0]["cells"], metric)
-        tables[caption_of(title_in_table(metric), summary)] = paper_table(summary, columns)
+    """By caption: one for each metric, and the overview. Of several data sets, the one that has them all."""
+    metrics = summary["metrics"]
+    if summary["kind"] == "data sets":
+        titles = ", ".join(f"{_title(metric)} for {name}" for name, metric in metrics.items())
+        return _paper_table(summary, _title(metrics[MEAN]) if MEAN in metrics else titles, metrics)
+    tables: dict[str, Table] = {}
+    for metric in metrics:
+        tables |= _paper_table(summary, _title(metric), dict.fromkeys(summary["rows"][0]["cells"], metric))
     return tables | _overview(summary)
 
 
-def caption_of(title: str, summary: Summary) -> str:
-    return f"Test {title}: mean ± standard error over {summary['seeds']} seed(s){_protocol(summary)}"
-
-
-def paper_table(summary: Summary, metrics: Mapping[str, str]) -> Table:
+def _paper_table(summary: Summary, title: str, metrics: Mapping[str, str]) -> dict[str, Table]:
     """`metrics` has each column's. The best of a column is among the rows that have all their seeds."""
     table, seeds = [[name_of(row["method"], summary)] for row in summary["rows"]], summary["seeds"]
     for column, metric in metrics.items():
@@ -91,7 +91,8 @@ def paper_table(summary: Summary, metrics: Mapping[str, str]) -> Table:
         for row, cell, mean in zip(table, cells, means, strict=True):
             text = _spread(cell, cell["test"][metric], metric, seeds)
             row.append(Best(text) if mean is not None and figure(mean, metric) == best else text)
-    return [["method", *metrics], *table]
+    caption = f"Test {title}: mean ± standard error over {seeds} seed(s){_protocol(summary)}"
+    return {caption: [["method", *metrics], *table]}
 
 
 def name_of(method: str, summary: Summary) -> str:
@@ -101,10 +102,9 @@ def name_of(method: str, summary: Summary) -> str:
 def _overview(summary: Summary) -> dict[str, Table]:
     metric, seeds = summary["metric"], summary["seeds"]
     table = []
-    for row in summary["rows"]:
-        cell = row["cells"][MEAN if len(summary["columns"]) > 1 else summary["columns"][0]]
+    for method, cell in overall(summary).items():
         shown = {
-            "method": name_of(row["method"], summary),
+            "method": name_of(method, summary),
             "validation": _spread(cell, cell["validation"], metric, seeds),
             "test": _spread(cell, cell["test"][metric], metric, seeds),
         }
@@ -114,7 +114,7 @@ def _overview(summary: Summary) -> dict[str, Table]:
         if summary["trials"]:
             shown["seconds a search"] = _seconds(cell["search_seconds"])
         table.append(list(shown.values()))
-    caption = f"Validation beside test {title_in_table(metric)}, validated on {VALIDATED_ON[summary['rule']]}"
+    caption = f"Validation beside test {_title(metric)}, validated on {VALIDATED_ON[summary['rule']]}"
     return {caption + _protocol(summary): [list(shown), *table]}
 
 
@@ -128,10 +128,10 @@ def settings_table(summary: Summary) -> dict[str, Table]:
             scores = (figure(value, metric, "") for value in (run["validation"], run["test"][metric]))
             chosen = "failed" if run["error"] else as_flags(run["settings"]) or "defaults"
             table.append([name_of(run["method"], summary), run["held_out"], str(run["seed"]), *scores, chosen])
-    return {f"Each run's settings and {title_in_table(metric)}{_protocol(summary)}": table}
+    return {f"Each run's settings and {_title(metric)}{_protocol(summary)}": table}
 
 
-def title_in_table(metric: str) -> str:
+def _title(metric: str) -> str:
     words = metric.replace("worst_", "worst-").replace("_", " ")
     return f"{words} in percent" if in_percent(metric) else words
 
@@ -149,9 +149,10 @@ def alignment_of(summary: Summary) -> list[str]:
     ]
 
 
-def alignment_cell(method: str, summary: Summary) -> dict[str, str]:
+def _alignment_cell(method: str, summary: Summary, data_set: str | None = None) -> dict[str, str]:
     """For a line of a CSV, which has that column only where some method is aligned."""
-    return {"unlabelled": TEST_INPUTS if method in summary["aligned"] else ""} if summary["aligned"] else {}
+    own = summary.get("data_sets", {}).get(data_set, summary)
+    return {"unlabelled": TEST_INPUTS if method in own["aligned"] else ""} if summary["aligned"] else {}
 
 
 def _protocol(summary: Summary) -> str:
@@ -188,35 +189,41 @@ def _heading(metric: str) -> str:
     return metric if metric == "worst_group_accuracy" else f"test_{metric}"
 
 
-def _cell_records(summary: Summary) -> list[list[object]]:
-    records = []
+def _cell_records(summary: Summary) -> list[dict[str, Any]]:
+    metric, records = summary["metric"], []
+    finished = [run for run in summary["runs"] if not run["error"]]
     for row in summary["rows"]:
         for column, cell in row["cells"].items():
             record = {"method": row["method"], "held_out": column, "runs": cell["runs"]}
-            for metric, values in cell["test"].items():
-                record |= {f"{_heading(metric)}_{part}": values[part] for part in ("mean", "std")}
-            errors = {f"{_heading(metric)}_error": values["error"] for metric, values in cell["test"].items()}
-            record |= _beside_the_scores(summary, row["method"], column, cell) | errors
-            records.append(record | alignment_cell(row["method"], summary))
-    return [list(records[0]), *(list(record.values()) for record in records)]
+            for name, values in cell["test"].items():
+                record |= {f"{_heading(name)}_{part}": values[part] for part in ("mean", "std")}
+            difference = cell["against_erm"][metric] or {}
+            runs = (run for run in finished if (run["method"], run["held_out"]) == (row["method"], column))
+            record |= {
+                **{f"val_{metric}_{part}": cell["validation"][part] for part in ("mean", "std")},
+                **{f"difference_from_erm_{part}": difference.get(part) for part in ("mean", "low", "high")},
+                "seconds": cell["seconds"],
+                "search_seconds": cell["search_seconds"],
+                "selection": summary["rule"],
+                "settings": "; ".join(f"seed {run['seed']}: {as_flags(run['settings']) or 'defaults'}" for run in runs),
+                **{f"{_heading(name)}_error": values["error"] for name, values in cell["test"].items()},
+            }
+            records.append(record | _alignment_cell(row["method"], summary))
+    return records
 
 
-def _beside_the_scores(summary: Summary, method: str, column: str, cell: dict[str, Any]) -> dict[str, Any]:
-    metric = summary["metric"]
-    difference = cell["against_erm"][metric] or {}
-    runs = (run for run in summary["runs"] if (run["method"], run["held_out"]) == (method, column) and not run["error"])
-    return {
-        **{f"val_{metric}_{part}": cell["validation"][part] for part in ("mean", "std")},
-        **{f"difference_from_erm_{part}": difference.get(part) for part in ("mean", "low", "high")},
-        "seconds": cell["seconds"],
-        "search_seconds": cell["search_seconds"],
-        "selection": summary["rule"],
-        "settings": "; ".join(f"seed {run['seed']}: {as_flags(run['settings']) or 'defaults'}" for run in runs),
-    }
+def _data_set_records(summary: Summary) -> list[dict[str, Any]]:
+    records = []
+    for row in summary["rows"]:
+        for name, metric in summary["metrics"].items():
+            record = {"method": row["method"], "data": name, "name": name_of(row["method"], summary), "metric": metric}
+            aligned = _alignment_cell(row["method"], summary, data_set=name)
+            records.append(record | row["cells"][name]["test"][metric] | aligned)
+    return records
 
 
-def _run_records(summary: Summary) -> list[list[object]]:
-    records = [
+def _run_records(summary: Summary) -> list[dict[str, Any]]:
+    return [
         {
             **{key: run[key] for key in ("method", "held_out", "seed")},
             "selection": summary["rule"],
@@ -224,14 +231,13 @@ def _run_records(summary: Summary) -> list[list[object]]:
             **{_heading(metric): value for metric, value in run["test"].items()},
             **{key: run[key] for key in ("seconds", "search_seconds", "folder", "error")},
             "settings": " ".join(f"{key}={value}" for key, value in run["settings"].items()),
-            **alignment_cell(run["method"], summary),
+            **_alignment_cell(run["method"], summary),
         }
         for run in summary["runs"]
     ]
-    return [list(records[0]), *(list(record.values()) for record in records)]
 
 
-def latex(caption: str, table: Table) -> str:
+def _latex(caption: str, table: Table) -> str:
     """It needs the package booktabs."""
     head, *body = (" & ".join(map(_latex_cell, row)) + r" \\" for row in table)
     tabular = [rf"\begin{{tabular}}{{l{'c' * (len(table[0]) - 1)}}}", r"\toprule", head, r"\midrule", *body]

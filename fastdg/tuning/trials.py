@@ -22,8 +22,7 @@ from fastdg.learners.folds import FORWARD, HELD_OUT, Folds
 from fastdg.models.small import BUILT_IN
 from fastdg.objectives import merit
 from fastdg.tuning import rules
-from fastdg.tuning.answers import has_answers, write_answers
-from fastdg.tuning.records import fold_record, scored_folds
+from fastdg.tuning.answers import fold_record, has_answers, scored_folds, write_answers
 from fastdg.tuning.tasks import Tasks
 
 STOPPED, OUT_OF_TIME = "stopped early", "out of time"
@@ -64,11 +63,11 @@ class TrialWork:
     experiment: Experiment
     rule: str
     metric: str  # A fold's own labels might call for another.
-    with_test: bool
+    with_test: bool = False
     cutoffs: Sequence[float] = ()
     halfway_cutoff: float = -math.inf
     deadline: float = math.inf  # as `time.time()` counts
-    by_loss: bool = False  # whether the cutoffs are
+    ranked_by: str = rules.BY_LOSS  # the metric of the cutoffs
     most_rows: int | None = None  # that a fold trains on
     answers: Path | None = None  # the file for its held-out outputs, which is all that it writes
 
@@ -78,17 +77,14 @@ class TrialWork:
         return self.on(tasks(self.experiment, self.with_test), tasks)
 
     def on(self, task: Encoded, tasks: Tasks | None = None) -> Outcome:
-        status, reason, folds, started = rules.COMPLETE, None, list[dict[str, Any]](), time.monotonic()
+        folds: list[dict[str, Any]] = []
+        status, reason, started = rules.COMPLETE, None, time.monotonic()
         try:
             with threads_for(task):
                 parts = (tasks or Tasks()).folds(task, self.rule, self.most_rows, always_held=bool(self.answers))
                 self._run(task, parts, folds)
-        except _StopError as stop:
-            status, reason = stop.args
         except Exception as error:
-            if (failure := failure_of(error)) is None:
-                raise
-            status, reason = failure, str(error) or type(error).__name__
+            status, reason = ending_of(error)
         if status == REFUSED and self.rule in (HELD_OUT, FORWARD) and not folds:
             reason = f"{reason}, once a training domain is held out (--selection in-domain holds out none)"
         return outcome(status, reason, folds, time.monotonic() - started)
@@ -102,8 +98,7 @@ class TrialWork:
                 answers.append(fold)
                 folds.append(record | {"seconds": time.monotonic() - started})
                 started, so_far = time.monotonic(), {"folds": folds}
-                ranked, name = (rules.by_loss(so_far), rules.BY_LOSS) if self.by_loss else (so_far, metric)
-                if number < len(self.cutoffs) and merit(name, rules.score(ranked, name)) < self.cutoffs[number]:
+                if number < len(self.cutoffs) and rules.merit_of(so_far, self.ranked_by) < self.cutoffs[number]:
                     raise _StopError(STOPPED, f"behind the earlier trials after {number + 1} fold(s)")
         if rules.score({"folds": folds}, metric) is None:
             raise _StopError(REFUSED, f"no fold's data can support {metric}; select another")
@@ -158,11 +153,16 @@ class TrialWork:
         return watch
 
 
-def failure_of(error: Exception) -> str | None:
-    """The status, if it is one that some settings can bring about."""
+def ending_of(error: Exception) -> tuple[str, Any]:
+    """The status and its reason. An error that no settings can bring about is a bug, and is raised again."""
+    reason = str(error) or type(error).__name__
+    if isinstance(error, _StopError):
+        return error.args[0], error.args[1]
     if isinstance(error, InputError):
-        return REFUSED
+        return REFUSED, reason
     if isinstance(error, FloatingPointError | torch.linalg.LinAlgError):
-        return DIVERGED
+        return DIVERGED, reason
     on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return OUT_OF_MEMORY if on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError) else None
+    if on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return OUT_OF_MEMORY, reason
+    raise error

@@ -89,6 +89,11 @@ def test_a_registered_method_gets_its_flags(monkeypatch, capsys):
     assert "--tau has no effect on mine" in capsys.readouterr().err
 
 
+def test_a_flag_is_a_number_or_null_only_where_its_setting_takes_one():
+    config = train("--data d.npz --method erm --epochs 1 --lr 1e-3 --head-lr null --tag null")["config"]
+    assert [config[key] for key in ("lr", "head_lr", "tag")] == [0.001, None, "null"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -125,7 +130,7 @@ def test_a_registered_method_gets_its_flags(monkeypatch, capsys):
         ("--data d.npz --class-map cow=elk", "cat, dog, elk"),
         ("--data d.npz --digits 5", "--digits"),
         ("--data d.npz --backbone absent.py", "absent.py"),
-        ("--data d.npz --model hduva --zy-dim 0", "zy_dim"),
+        ("--data d.npz --model hduva --zy-dim 0", "--zy-dim"),
         ("--data wilds:imagenet --backbone cnn", "camelyon17"),
     ],
 )

@@ -60,7 +60,7 @@ def test_of_level_trials_the_steadier_wins():
 @pytest.mark.parametrize("folds, gain, winner", [(3, 0.02, 0), (3, 0.1, 2), (5, 0.02, 2)])
 def test_few_domains_bear_out_no_small_lead(folds, gain, winner):
     def trial(complexity, loss):
-        return {"status": "complete", "complexity": complexity, "folds": [{"score": -loss, "resamples": []}] * folds}
+        return {"status": "complete", "complexity": complexity, "folds": [{"loss": loss, "loss_resamples": []}] * folds}
 
     assert rules.simplest_as_good([trial(0, 1.0), trial(2, 1 - gain)], rules.BY_LOSS)["complexity"] == winner
 

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from commands import run
 from safetensors.torch import load_file
 
 import fastdg
@@ -73,6 +75,11 @@ def test_it_tries_the_defaults_first_refits_the_winner_and_reports(experiment, r
     assert "svg" in tags and not {"script", "link", "i"} & tags
     for part in ("the linear baseline", "Worst groups", "Calibration", "Most confidently wrong", "<i>b", "<b>cat"):
         assert part in text
+
+
+def test_the_constant_guess_is_written_as_the_score_beside_it(experiment):
+    said = run("search --data d.npz --test-domains test --learners linear --select auroc --jobs 1 --out s").out
+    assert re.search(r"test auroc: [\d.]+% \(a constant guess: 50.0%\)", said)
 
 
 def test_the_test_domain_changes_neither_the_winner_nor_its_weights(experiment, arrays):

@@ -37,13 +37,12 @@ def colour(index: int) -> str:
 
 def curve(points: Mapping[int, float], marked: int | None = None) -> Markup:
     """A figure by epoch, with a red dot at the epoch `marked`."""
-    pairs = [(epoch, min(max(value, -LARGEST), LARGEST)) for epoch, value in points.items()]
+    pairs = [(epoch, _drawable(value)) for epoch, value in points.items()]
     chart = _chart(points, [value for _, value in pairs])
     chart.add_x_axis(list(points)[:: math.ceil(len(points) / 6)], name="epoch")
     chart.add_series(leather.Series(pairs), _Line(BLUE))
-    chart.add_series(
-        leather.Series(pairs), _Dots(lambda d: RED if d.x == marked else BLUE, lambda d: 3 + 2 * (d.x == marked))
-    )
+    dots = _Dots(lambda dot: RED if dot.x == marked else BLUE, lambda dot: 5 if dot.x == marked else 3)
+    chart.add_series(leather.Series(pairs), dots)
     return _svg(chart, 310, 210)
 
 
@@ -61,7 +60,7 @@ def scatter(points: Sequence[Sequence[float]], ids: Sequence[int]) -> Markup:
 
 def reliability(bins: Sequence[Mapping[str, float]], said: str, found: str) -> Markup:
     """What was predicted against what was observed, beside the diagonal on which they agree."""
-    pairs = [tuple(min(max(one[key], -LARGEST), LARGEST) for key in ("predicted", "observed")) for one in bins]
+    pairs = [tuple(_drawable(one[key]) for key in ("predicted", "observed")) for one in bins]
     values = [value for pair in pairs for value in pair]
     chart = _chart(values, values)
     chart.add_x_axis(tick_formatter=_short, name=said)
@@ -76,7 +75,7 @@ def rows(spans: Mapping[str, Sequence[float]], marks: Mapping[str, float], axis:
     """A row for each name: a line through its `spans`, a small dot at each, and a large one at its mark."""
     height = {name: len(spans) - place for place, name in enumerate(spans)}
     names = {level: printable(name) for name, level in height.items()}
-    dots = [(min(max(value, -LARGEST), LARGEST), height[name]) for name in spans for value in spans[name]]
+    dots = [(_drawable(value), height[name]) for name in spans for value in spans[name]]
     lines: list[Point] = []
     for level in names:
         lines += [*(dot for dot in dots if dot[1] == level), (None, None)]
@@ -85,9 +84,7 @@ def rows(spans: Mapping[str, Sequence[float]], marks: Mapping[str, float], axis:
     chart.add_y_axis(list(names), lambda level, *_: _cut(names[level]))
     chart.add_series(leather.Series(lines), _Line(GREY))
     chart.add_series(leather.Series(dots), _Dots(GREY, 3))
-    chart.add_series(
-        leather.Series([(min(max(v, -LARGEST), LARGEST), height[k]) for k, v in marks.items()]), _Dots(BLUE, 5)
-    )
+    chart.add_series(leather.Series([(_drawable(v), height[name]) for name, v in marks.items()]), _Dots(BLUE, 5))
     return _svg(chart, max(680, 450 + 8 * max(map(len, map(_cut, names.values())), default=0)), 130 + 26 * len(spans))
 
 
@@ -120,6 +117,10 @@ def _chart(xs: Iterable[float], ys: Iterable[float]) -> Any:
         add(low - room, high + room)
     chart.add_y_axis(tick_formatter=_short)
     return chart
+
+
+def _drawable(value: float) -> float:
+    return min(max(value, -LARGEST), LARGEST)
 
 
 def _short(value: Any, *_: int) -> str:

@@ -42,7 +42,7 @@ def run_page(
     classifies, metric = task.train.goal.has_classes, task.train.goal.metrics[0]
     select, guesses = config["select"], results["constant_guess"]
     headline = {
-        f"{word} {title_of(select)}{beside_the_guess(guesses[split].get(select), select)}": written(select, value)
+        f"{word} {title_of(select)}{beside_the_guess(guesses[split].get(select), select)}": written(value, select)
         for split, word in SPLITS.items()
         if (value := results[f"{split}_{select}"]) is not None
     }
@@ -51,7 +51,7 @@ def run_page(
         title=f"{config['method'] if trainer else learner.title} on {config['data']}"
         + (f" ({config['tag']})" if config["tag"] else ""),
         headline=headline
-        | {name: written(key, results[key]) for key, name in HEADLINE.items() if results.get(key) is not None},
+        | {name: written(results[key], key) for key, name in HEADLINE.items() if results.get(key) is not None},
         columns=results["columns"] and profile_table(results["columns"], task.columns),
         notes=profile_notes(results["columns"]),
         warnings=results["warnings"],
@@ -76,9 +76,8 @@ def _domains(scores: dict[str, Any], metric: str, classifies: bool) -> dict[str,
     if len(rows) > MOST_DOMAINS:
         rows = sorted(rows, key=lambda row: (row["value"] is None, merit(metric, row["value"])))[:MOST_DOMAINS]
     for row in rows:
-        row["low"], row["high"] = None, None
-        if classifies and row["value"] is not None:
-            row["low"], row["high"] = wilson(round(row["value"] * row["samples"]), row["samples"])
+        has_interval = classifies and row["value"] is not None
+        row["low"], row["high"] = wilson(row["value"], row["samples"]) if has_interval else (None, None)
     return {"rows": rows, "others": len(scores["domains"]) - len(rows)}
 
 
