@@ -20,7 +20,7 @@ from fastdg.data.decoded import Decoded
 from fastdg.data.images import SizedImages
 from fastdg.data.rendering import random_views, read_ahead, rendered
 from fastdg.data.sampling import Steps, in_batches
-from fastdg.data.transfer import map_tensors, send, send_together, streamed, tensors_in
+from fastdg.data.transfer import leaves_of, map_tensors, send, send_together, streamed, tensors_in
 from fastdg.data.workers import Crew, Inputs, Reader, ReadOrder, Workers, arrays_of, as_tensor, usable_cores
 from fastdg.mixing import mix_gather
 
@@ -234,8 +234,7 @@ def first_input(data: DomainDataset) -> Inputs:
 
 def require_divisible(data: DomainDataset) -> None:
     """Raise unless its batches can be cut along dimension 0."""
-    leaves: list[Any] = []
-    map_tensors(leaves.append, next(Loader().load(data, [Pick(torch.zeros(3, dtype=torch.int64))])), leaves.append)
+    leaves = leaves_of(next(Loader().load(data, [Pick(torch.zeros(3, dtype=torch.int64))])))
     if not all(isinstance(x, Tensor) and x.shape[:1] == (3,) for x in leaves):
         raise InputError(
             "micro_batch needs batches of tensors with the samples along dimension 0, and collate gives others"

@@ -23,11 +23,9 @@ def launched() -> bool:
     """Whether this process is one of several, by torchrun's variables or a group that is already there."""
     if not dist.is_available():
         return False
-    return (
-        dist.get_world_size() > 1
-        if dist.is_initialized()
-        else int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ
-    )
+    if dist.is_initialized():
+        return dist.get_world_size() > 1
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ
 
 
 class _Closer:

@@ -47,11 +47,8 @@ def by_domain(data: DomainDataset, batch_size: int, generator: torch.Generator) 
 
     # Each domain deals from its own shuffled deck, and goes round again when that runs out.
     decks = torch.randperm(len(data), generator=generator)
-    decks, starts, hands = (
-        decks[data.domains[decks].argsort(stable=True)],
-        sizes.cumsum(0) - sizes,
-        sizes.clamp(max=each),
-    )
+    decks = decks[data.domains[decks].argsort(stable=True)]
+    starts, hands = sizes.cumsum(0) - sizes, sizes.clamp(max=each)
     ordered, order = picked.flatten().sort(stable=True)
     turns = torch.empty_like(order).scatter_(0, order, torch.arange(len(order)) - torch.searchsorted(ordered, ordered))
     first, cards = (turns.view_as(picked) * hands[picked])[:, :, None], torch.arange(each)
@@ -111,19 +108,24 @@ def hold_out(data: DomainDataset, share: float, generator: torch.Generator) -> t
     return data.subset(~held), data.subset(held)
 
 
+def linked(first: Tensor, second: Tensor, count: int) -> Tensor:
+    """For each of `count` things, an id that is shared by all that a chain of these pairs joins."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    links = coo_array((torch.ones(len(first)).numpy(), (first.numpy(), second.numpy())), (count, count))
+    return torch.from_numpy(connected_components(links, directed=False)[1]).long()
+
+
 def joined_units(keys: Sequence[Tensor]) -> Tensor:
     """Ids that are equal for samples that share any of these keys. A negative key is shared with none.
 
     A key that would chain most samples into one unit, as doctors do their patients, is passed over.
     """
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
     samples = units = torch.arange(count := len(keys[0]))
     for key in keys:
         own = torch.where(key >= 0, key, -1 - samples).unique(return_inverse=True)[1]
-        links = coo_array((torch.ones(count).numpy(), (units.numpy(), count + own.numpy())), (2 * count, 2 * count))
-        merged = torch.from_numpy(connected_components(links, directed=False)[1]).long()[units]
+        merged = linked(units, count + own, 2 * count)[units]
         if units is samples or merged.bincount().max() <= count / 4:
             units = merged.unique(return_inverse=True)[1]
     return units

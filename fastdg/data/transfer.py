@@ -63,10 +63,15 @@ def streamed(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
         yield batch
 
 
-def tensors_in(batch: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, batch)
+def leaves_of(batch: Any) -> list[Any]:
+    """The tensors in nested containers, and what else is in them."""
+    found: list[Any] = []
+    map_tensors(found.append, batch, found.append)
     return found
+
+
+def tensors_in(batch: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves_of(batch) if isinstance(leaf, Tensor)]
 
 
 def map_tensors(function: Callable[[Tensor], Any], batch: Any, other: Callable[[Any], Any] = lambda x: x) -> Any:
@@ -90,9 +95,7 @@ def map_tensors(function: Callable[[Tensor], Any], batch: Any, other: Callable[[
 
 def _all_on_the_host(batch: Any) -> bool:
     """Whether it holds CPU tensors and nothing that may hide others."""
-    leaves: list[Any] = []
-    map_tensors(leaves.append, batch, leaves.append)
-    return all(isinstance(x, Tensor) and not x.is_cuda and x.layout == torch.strided for x in leaves)
+    return all(isinstance(x, Tensor) and not x.is_cuda and x.layout == torch.strided for x in leaves_of(batch))
 
 
 def _sent(batch: Any, device: torch.device) -> Any:

@@ -125,10 +125,6 @@ class CategoryEncoder(ColumnEncoder):
     def examples(self) -> list[str]:
         return [*self.categories[:8], *self.rare[:2], *self.spellings[:2], "", "a category that is new"]
 
-    def matrix(self, table: Table, context: Context) -> Tensor:
-        x = super().matrix(table, context)
-        return x if context.later else self.lookup.for_training(x)
-
     def networks(self) -> list[nn.Module]:
         return [self.lookup] if self.summaries else []
 

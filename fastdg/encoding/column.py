@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastdg.data.dataset import DomainDataset
 from fastdg.encoding.encoder import Context, Encoder
+from fastdg.encoding.lookup import Lookup
 from fastdg.reading.table import Table
 
 BLOCK_WEIGHT = 32
@@ -77,7 +78,12 @@ class ColumnEncoder(Encoder):
     def matrix(self, table: Table, context: Context) -> Tensor:
         values = self.values(table, context)
         rows = max(1, BLOCK // (self.shape[0] * (1 if values.is_floating_point() else values.shape[1:].numel())))
-        return self.forward(values) if len(values) <= rows else torch.cat([*map(self.forward, values.split(rows))])
+        x = self.forward(values) if len(values) <= rows else torch.cat([*map(self.forward, values.split(rows))])
+        for network in () if context.later else self.networks():
+            if isinstance(network, Lookup) and network.held_out:  # No training row may see its own label.
+                training, held_out = network.held_out
+                x[training, x.shape[1] - held_out.shape[1] :] = held_out
+        return x
 
 
 def block_scale(variance: float, width: int) -> float:

@@ -28,21 +28,16 @@ def without_copies(task: Task, encoder: Encoder, context: Context) -> Task:
     if train.benchmark is not None or not request.group_repeats or not request.check_inputs:
         return task
     keys, parts, skipped = _keys(train.x, list(encoder.in_words()), task), task.parts(), dict[str, list[str]]()
-    is_crowded = encoder.possible_inputs() < FEWEST * len(train)
-    if (
-        keys is not None
-        and not is_crowded
-        and len(own := keys[train.positions].unique()) >= max(FEWEST, len(train) / 20)
-    ):
-        if len(own) < len(train):
-            parts["train"] = train = train.subset(torch.arange(len(train)))
-            train.units = joined_units([*([] if train.units is None else [train.units]), keys[train.positions]])
-            context.notes.append(f"{len(train) - len(own):,} training sample(s) repeat another, and stay beside it")
+    distinct = 0 if keys is None else len(keys[train.positions].unique())
+    if distinct < max(FEWEST, len(train) / 20) or encoder.possible_inputs() < FEWEST * len(train):
+        keys = None
+    if keys is not None and distinct < len(train):
+        parts["train"] = train = train.subset(torch.arange(len(train)))
+        train.units = joined_units([*([] if train.units is None else [train.units]), keys[train.positions]])
+        context.notes.append(f"{len(train) - distinct:,} training sample(s) repeat another, and stay beside it")
         pairs = keys[train.positions] * len(train.domain_names) + train.domains
         if len(pairs.unique()) < (1 - BY_CHANCE) * len(train):
             keys = None
-    else:
-        keys = None
     for name, word in (("val", "validation"), ("test", "test")):
         if (part := parts.get(name)) is None:
             continue

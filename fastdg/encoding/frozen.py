@@ -3,6 +3,7 @@
 import copy
 import os
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
@@ -25,6 +26,7 @@ from fastdg.encoding.features import backbone_digest, features_of, keys_of, plai
 from fastdg.models.backbones import about
 from fastdg.models.blueprint import Blueprint
 from fastdg.models.classifier import Classifier
+from fastdg.models.processors import About
 from fastdg.models.small import BUILT_IN
 from fastdg.reading.new_inputs import NewInputs
 
@@ -59,13 +61,8 @@ class FrozenEncoder(Encoder):
             raise InputError("say which backbone to freeze, with --backbone")
         plain, notes = context.request.plain_preprocessing, context.notes
         inputs = inputs if plain else inputs.unaugmented()
-        own, scale, normalisation = about(model.backbone, plain) if inputs.shape else None, inputs.pixel_max, {}
-        if own is not None:
-            usual = ((own.mean, own.std) if own.mean and own.std else IMAGENET) if scale else ([0.0], [1.0])
-            for name, values in zip(("mean", "std"), usual, strict=True):
-                each = values if len(values) == inputs.shape[0] else [fmean(values)] * inputs.shape[0]
-                normalisation[name] = [(scale or 1) * value for value in each]
-        normalisation = with_given(normalisation, inputs, model.mean, model.std)
+        usual = _usual_normalisation(inputs, about(model.backbone, plain)) if inputs.shape else {}
+        normalisation = with_given(usual, inputs, model.mean, model.std)
         blueprint = Blueprint.of(train.classes, inputs.shape, model.backbone, normalisation, plain)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # Random weights are the same for every seed, and share a cache.
@@ -145,3 +142,16 @@ class FrozenEncoder(Encoder):
     def normalisation(self, backbone: str, train: DomainDataset, roots: bool, plain: bool) -> dict[str, Any]:
         """One scale for all the features, whatever is above them."""
         return super().normalisation("adapter", train, backbone == "adapter", plain)
+
+
+def _usual_normalisation(inputs: Encoder, own: About) -> dict[str, Any]:
+    """The backbone's own or else ImageNet's, for pixels of a known range. Other inputs stay as they are."""
+    channels, scale = inputs.shape[0], inputs.pixel_max
+    if not scale:
+        return {"mean": [0.0] * channels, "std": [1.0] * channels}
+
+    def scaled(values: Sequence[float]) -> list[float]:
+        return [scale * value for value in (values if len(values) == channels else [fmean(values)] * channels)]
+
+    mean, std = (own.mean, own.std) if own.mean and own.std else IMAGENET
+    return {"mean": scaled(mean), "std": scaled(std)}

@@ -4,8 +4,6 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
-import torch
-
 from fastdg import identity
 from fastdg._shared._digest import digest
 from fastdg._shared._errors import InputError
@@ -88,9 +86,8 @@ def encoded(task: Task, model: Any, context: Context, is_a_fold: bool = False) -
         task = without_copies(task, encoder, context)
     if model.freeze_backbone:
         encoder = FrozenEncoder.above(encoder, task.train, model, context)
-    wanted = torch.cat([part.positions for part in task.parts().values()]).unique()
-    prepared = encoder.prepare(unlabelled(task.train.x, task.train.collate).subset(wanted), context)
-    if not torch.isin(task.train.positions, prepared.positions).any():
+    prepared = encoder.prepare(unlabelled(task.train.x, task.train.collate).subset(task.is_used()), context)
+    if not prepared.as_mask()[task.train.positions].any():
         raise InputError(f"no training sample can be read: {next(filter(None, context.skipped.values()))[0]}")
     wish = None if is_a_fold else context.request.unlabelled
     new, raw_new = _unlabelled(encoder, context) if wish and wish != TEST_INPUTS else (None, None)

@@ -28,13 +28,6 @@ class Lookup(nn.Module):
     def forward(self, places: Tensor) -> Tensor:
         return F.embedding(places, self.table)
 
-    def for_training(self, matrix: Tensor) -> Tensor:
-        """Of the table that it was fitted on. No training row may see its own label, or a model would rely on that."""
-        if self.held_out is not None:
-            rows, values = self.held_out
-            matrix[rows, matrix.shape[1] - values.shape[1] :] = values
-        return matrix
-
 
 def label_weights(x: Any, train: DomainDataset, penalty: float) -> tuple[Tensor, Tensor]:
     """A ridge regression of the labels on sparse `x`, `[len(train), items]`.

@@ -1,6 +1,7 @@
 """SMILES, as Morgan fingerprints."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastdg._shared._errors import InputError
-from fastdg.data.dataset import DomainDataset, LazyRows, unlabelled
+from fastdg.data.dataset import DomainDataset, LazyRows
 from fastdg.encoding.column import BLOCK_WEIGHT, ColumnEncoder
 from fastdg.encoding.encoder import Context, Encoder
 from fastdg.reading import molecules
@@ -36,27 +37,8 @@ class MoleculeEncoder(Encoder):
         return read_columns(inputs, [self.column], context.request, context.notes)
 
     def prepare(self, samples: DomainDataset, context: Context) -> DomainDataset:
-        """In a later file an empty cell is a gap, which sets no bit."""
-        from scipy.sparse import csr_array
-
-        table, smiles = samples.x, samples.x[self.column].texts()
-        morgan = molecules.rdkit("Chem.rdFingerprintGenerator").GetMorganGenerator(radius=self.radius, fpSize=self.bits)
-        if (key := (self.column, self.radius, self.bits)) not in table.computed:
-            table.computed[key] = [
-                one and [*morgan.GetFingerprint(one).GetOnBits()] for one in molecules.parsed(smiles)
-            ]
-        bits = table.computed[key]
-        bad = [row for row in samples.positions.tolist() if bits[row] is None and (smiles[row] or not context.later)]
-        if bad and not context.request.skip_bad_molecules:
-            raise InputError(
-                f"{table.where(bad[0])} has {smiles[bad[0]][:60]!r}, which is not a SMILES of at most "
-                f"{molecules.MOST_CHARACTERS} characters; --skip-bad-molecules leaves such rows out"
-            )
-        context.skipped["not a molecule"] = list(map(table.where, bad))
-        ends = np.cumsum([0, *(len(some or ()) for some in bits)])
-        places = np.array([bit for some in bits for bit in some or ()], np.int32)
-        x = LazyRows(csr_array((np.ones(ends[-1], np.uint8), places, ends), (len(bits), self.bits)))
-        return samples.subset(~torch.isin(samples.positions, torch.tensor(bad, dtype=torch.int64))).with_inputs(x)
+        own = FingerprintEncoder(name=self.column, radius=self.radius, bits=self.bits)
+        return own.readable(samples, context).with_inputs(own.fingerprints(samples.x))
 
 
 @dataclass(kw_only=True)
@@ -72,26 +54,42 @@ class FingerprintEncoder(ColumnEncoder):
     def __post_init__(self) -> None:
         self.shape = [self.bits]
 
-    def molecules(self, samples: DomainDataset, context: Context) -> DomainDataset:
-        return MoleculeEncoder(column=self.name, radius=self.radius, bits=self.bits).prepare(samples, context)
-
     def readable(self, samples: DomainDataset, context: Context) -> DomainDataset:
-        return self.molecules(samples, context).with_inputs_of(samples)
+        """In a later file an empty cell is a gap, which sets no bit."""
+        table, smiles, bits = samples.x, samples.x[self.name].texts(), self._set_bits(samples.x)
+        bad = [row for row in samples.positions.tolist() if bits[row] is None and (smiles[row] or not context.later)]
+        if bad and not context.request.skip_bad_molecules:
+            raise InputError(
+                f"{table.where(bad[0])} has {smiles[bad[0]][:60]!r}, which is not a SMILES of at most "
+                f"{molecules.MOST_CHARACTERS} characters; --skip-bad-molecules leaves such rows out"
+            )
+        context.skipped["not a molecule"] = list(map(table.where, bad))
+        return samples.subset(~torch.isin(samples.positions, torch.tensor(bad, dtype=torch.int64)))
+
+    def fingerprints(self, table: Table) -> LazyRows:
+        from scipy.sparse import csr_array
+
+        bits = [some or [] for some in self._set_bits(table)]
+        ends, places = np.cumsum([0, *map(len, bits)]), np.fromiter(chain.from_iterable(bits), np.int32)
+        return LazyRows(csr_array((np.ones(ends[-1], np.uint8), places, ends), (len(bits), self.bits)))
+
+    def _set_bits(self, table: Table) -> list[list[int] | None]:
+        """None for a cell that is no molecule."""
+        if (key := (self.name, self.radius, self.bits)) not in table.computed:
+            generators = molecules.rdkit("Chem.rdFingerprintGenerator")
+            morgan = generators.GetMorganGenerator(radius=self.radius, fpSize=self.bits)
+            parsed = molecules.parsed(table[self.name].texts())
+            table.computed[key] = [one and [*morgan.GetFingerprint(one).GetOnBits()] for one in parsed]
+        return table.computed[key]
 
     def values(self, table: Table, context: Context) -> Tensor:
-        return torch.from_numpy(self.molecules(unlabelled(table).subset(torch.arange(0)), context).x[:])
+        return torch.from_numpy(self.fingerprints(table)[:])
 
     def forward(self, values: Tensor) -> Tensor:
         return values * (8 * BLOCK_WEIGHT / values.sum(1, keepdim=True).clamp(min=1)).sqrt()
 
-    def graph_inputs(self, table: Table, context: Context) -> dict[str, Tensor]:
-        return {self.name: self.values(table, context).float()}
-
     def examples(self) -> list[str]:
         return ["CCO", "c1ccccc1N", "CC(=O)Oc1ccccc1C(=O)O", ""]
-
-    def matrix(self, table: Table, context: Context) -> Tensor:
-        return self.forward(self.values(table, replace(context, skipped={})))
 
     def in_words(self) -> dict[str, str]:
         return {self.name: f"a molecule, as {self.bits:,} bits of its fingerprint"}

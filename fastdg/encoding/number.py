@@ -52,6 +52,7 @@ class NumberEncoder(ColumnEncoder):
     delimiter: str = ""
     notation: str = "amounts"  # as `number_in` takes it
     percent: bool | None = None
+    currency: str | None = None  # "" if it named none; None takes any mix
     gap_words: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -81,6 +82,7 @@ class NumberEncoder(ColumnEncoder):
             delimiter=table.delimiter,
             notation=column.notation,
             percent=column.has("%"),
+            currency=None if request.mix_currencies else table.currency_of(column),
             gap_words=[] if column.is_numeric else sorted(set(cells.words.tolist()) - {""}),
         )
 
@@ -169,6 +171,8 @@ class NumberEncoder(ColumnEncoder):
             cells = cells._replace(numbers=cells.with_flags())
         cells = cells._replace(words=np.where(np.isnan(cells.numbers), cells.words, ""))
         self._refuse_other_units(table, column, cells)
+        if self.currency is not None:
+            table.currency_of(column, trained_on=self.currency)
         cells = cells._replace(numbers=self._unmarked(cells.numbers, context))
         if self.span is not None:
             (low, high), known = self.span, cells.numbers[~np.isnan(cells.numbers)]

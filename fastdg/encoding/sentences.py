@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +36,10 @@ class SentenceEncoder(ColumnEncoder):
     def __post_init__(self) -> None:
         self.shape = self.inputs.shape
 
+    @property
+    def tokens(self) -> TextEncoder:
+        return cast(TextEncoder, self.inputs.inputs)
+
     @classmethod
     def of(cls, table: Table, names: list[str], train: DomainDataset, context: Context) -> "SentenceEncoder | None":
         """An encoder that the user named must load. The usual one is left out, with a note, where it cannot."""
@@ -46,15 +50,13 @@ class SentenceEncoder(ColumnEncoder):
         if not backbone and not find_spec("transformers"):
             context.notes.append("text is read as TF-IDF alone; pip install 'fastdg[text]' adds a sentence encoder")
             return None
-        backbone = backbone or encoder_for(
-            joined_texts(table.at(train.positions.numpy()[:: 1 + len(train) // 500]), names)
-        )
+        some = train.positions.numpy()[:: 1 + len(train) // 500]
+        backbone = backbone or encoder_for(joined_texts(table.at(some), names))
         if backbone not in table.computed:
             try:
                 model = SimpleNamespace(backbone=backbone, pretrained=True, mean=None, std=None)
-                tokens = TextEncoder(
-                    column="text", files=tokeniser_files(backbone, context.request.plain_preprocessing)
-                )
+                files = tokeniser_files(backbone, context.request.plain_preprocessing)
+                tokens = TextEncoder(column="text", files=files)
                 table.computed[backbone] = FrozenEncoder.above(tokens, train, model, context)
             except InputError as error:
                 if context.request.text_encoder:
@@ -73,10 +75,8 @@ class SentenceEncoder(ColumnEncoder):
 
     def values(self, table: Table, context: Context) -> Tensor:
         if (key := (self.inputs.blueprint.backbone, *self.names)) not in table.computed:
-            tokens = self.inputs.inputs
-            assert isinstance(tokens, TextEncoder)
             # Its `prepare` would tokenise them all, only to say how many are cut off. TF-IDF has those words.
-            prepared = unlabelled(joined_texts(table, self.names), tokens.tokenise)
+            prepared = unlabelled(joined_texts(table, self.names), self.tokens.tokenise)
             table.computed[key] = torch.from_numpy(self.inputs.embed(prepared, context).x)
         features: Tensor = table.computed[key]
         return features
@@ -89,16 +89,13 @@ class SentenceEncoder(ColumnEncoder):
         return (values - torch.tensor(self.mean)) / self.scale
 
     def graph_inputs(self, table: Table, context: Context) -> dict[str, Tensor]:
-        tokens = self.inputs.inputs
-        assert isinstance(tokens, TextEncoder)
-        batch = tokens.tokenise(joined_texts(table, self.names))
-        return {name: batch[name] for name in TOKENS}
+        return self.tokens.tokenise(joined_texts(table, self.names))
 
     def in_graph(self, *inputs: Tensor) -> Tensor:
         return self.forward(self.inputs.network(dict(zip(TOKENS, inputs, strict=True))))
 
     def for_export(self) -> dict[str, Any]:
-        about = self.inputs.inputs.for_export()
+        about = self.tokens.for_export()
         return {"text": about.pop("preprocessing") | {"columns": self.names}} | about
 
     def networks(self) -> list[nn.Module]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import nn
 
@@ -19,13 +18,12 @@ from fastdg.encoding.column import ColumnEncoder
 from fastdg.encoding.date import DateEncoder
 from fastdg.encoding.encoder import Context, Encoder, state_of
 from fastdg.encoding.graph import REAL_ROWS, Check, Exportable, evenly_spread
-from fastdg.encoding.mapped import mapped_matrix, on_disk
 from fastdg.encoding.molecule import FingerprintEncoder
 from fastdg.encoding.number import NumberEncoder
 from fastdg.encoding.sentences import TOKENS, SentenceEncoder
 from fastdg.encoding.statistics import OTHER_UNITS
 from fastdg.encoding.table_graph import FromColumns, made_up_rows
-from fastdg.encoding.vector import VectorEncoder
+from fastdg.encoding.vector import VectorEncoder, side_by_side
 from fastdg.encoding.words import WordsEncoder, words_of
 from fastdg.models.small import WIDE
 from fastdg.reading.cells import Cells, Column, word_in
@@ -46,6 +44,7 @@ class TableEncoder(Encoder):
 
     columns: list[ColumnEncoder]
     gaps: list[str] = field(default_factory=list)  # the user's own marks
+    class_numbers: bool = False  # as the setting was in training
 
     def __post_init__(self) -> None:
         self.shape = [sum(column.shape[0] for column in self.columns)]
@@ -73,13 +72,14 @@ class TableEncoder(Encoder):
             columns += filter(None, [SentenceEncoder.of(table, texts, train, context)])
         if not is_basic:  # In an order of their own, so that the file's makes no other model.
             columns.sort(key=lambda one: [*map(key_of, one.headers())])
-        return cls(columns=columns, gaps=request.gaps or [])
+        return cls(columns=columns, gaps=request.gaps or [], class_numbers=request.class_numbers)
 
     def headers(self) -> list[str]:
         return [*dict.fromkeys(header for column in self.columns for header in column.headers())]
 
     def read(self, inputs: Any, context: Context) -> NewInputs:
-        later = read_columns(inputs, self.headers(), context.request, context.notes)
+        request = replace(context.request, class_numbers=self.class_numbers)
+        later = read_columns(inputs, self.headers(), request, context.notes)
         if not any(self.gaps):
             return later
         decimals = {one.name: getattr(one, "decimal", None) for one in self.columns if not one.joins_others}
@@ -91,9 +91,7 @@ class TableEncoder(Encoder):
     def prepare(self, samples: DomainDataset, context: Context) -> DomainDataset:
         for column in self.columns:
             samples = column.readable(samples, context)
-        if on_disk(self.columns, samples.x):
-            return samples.with_inputs(mapped_matrix(self.columns, samples.x, context))
-        return samples.with_inputs(torch.cat([column.matrix(samples.x, context) for column in self.columns], 1).numpy())
+        return samples.with_inputs(side_by_side(self.columns, samples.x, context))
 
     def unembedded(self, samples: DomainDataset, context: Context) -> int:
         return sum(column.unembedded(samples, context) for column in self.columns)
@@ -214,9 +212,8 @@ def _holds_codes(column: Column, cells: Cells, numbers: NDArray[np.float64], tra
     if len(distinct) > max(10, len(numbers) / 2) or len(distinct) <= 2:
         return len(distinct) <= 2 and column.typed and not column.has(".")
     texts = set() if column.is_numeric else set(column.at(train.positions.numpy()).texts())
-    if sum(map(bool, map(CODE.fullmatch, words))) > len(numbers) / 100 or any(
-        re.fullmatch(r"0\d{2,}", t) for t in texts
-    ):
+    has_leading_zeros = any(re.fullmatch(r"0\d{2,}", text) for text in texts)
+    if has_leading_zeros or sum(map(bool, map(CODE.fullmatch, words))) > len(numbers) / 100:
         return True
     if column.typed:  # pandas leaves numbers as strings where one cell has ? or 3,5.
         return not any(text.strip("+-.0123456789") for text in texts)

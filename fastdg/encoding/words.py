@@ -105,10 +105,6 @@ class WordsEncoder(ColumnEncoder):
     def for_export(self) -> dict[str, Any]:
         return {"words": {"pattern": WORD.pattern, "most": MOST_WORDS}}
 
-    def matrix(self, table: Table, context: Context) -> Tensor:
-        x = super().matrix(table, context)
-        return x if context.later else self.lookup.for_training(x)
-
     def networks(self) -> list[nn.Module]:
         return [self.lookup]
 

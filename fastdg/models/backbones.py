@@ -2,8 +2,8 @@
 
 import inspect
 import runpy
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -39,9 +39,8 @@ def about(name: str, plain: bool = False) -> About:
         except RuntimeError as error:
             raise InputError(f"unknown backbone {name!r}: {error}") from error
         return of_timm(config.to_dict())
-    steps = (
-        import_module("torchvision.models").get_model_weights(name.removeprefix("torchvision:")).DEFAULT.transforms()
-    )
+    weights = import_module("torchvision.models").get_model_weights(name.removeprefix("torchvision:"))
+    steps = weights.DEFAULT.transforms()
     size, resample = steps.crop_size[0], getattr(steps.interpolation, "value", steps.interpolation)
     framing = Framing(resample, max(1, steps.resize_size[0] / size), keeps_shape=True, rounds_to_even=True)
     return About(size, steps.mean, steps.std, framing)
@@ -70,44 +69,47 @@ def build_backbone(
         raise InputError(f"the backbone {name!r} takes images, but each input has shape {list(shape)}; use mlp")
     if library is None:
         return BUILT_IN[name](shape)
-    build = partial(_from_timm if library == "timm" else _from_torchvision, name, shape)
-    return _fetching(name, build, pretrained).to(memory_format=torch.channels_last)
+    build = _from_timm if library == "timm" else _from_torchvision
+    with _fetching(name) if pretrained else nullcontext():
+        network = build(name, shape, pretrained)
+    return network.to(memory_format=torch.channels_last)
 
 
 def _library(name: str) -> str:
     """timm where both have the name, unless it starts with "torchvision:"."""
-    missing = []
-    for library in ["torchvision"] if name.startswith("torchvision:") else ["timm", "torchvision"]:
-        try:
-            module = import_module(library)
-        except ImportError:
-            missing.append(library)
-            continue
-        if library == "timm" and module.is_model(name):
-            return library
-        # Without timm, a name that it might have must not quietly mean another network.
-        if (
-            library == "torchvision"
-            and not missing
-            and name.removeprefix("torchvision:") in module.models.list_models(module.models)
-        ):
-            return library
     built_in = ", ".join(BUILT_IN)
-    if missing:
-        raise ImportError(
-            f"the backbone {name!r} needs {missing[0]} (pip install {missing[0]}); built in are {built_in}"
-        )
+
+    def imported(library: str) -> Any:
+        """Without timm, a name that it might have must not quietly mean another network."""
+        try:
+            return import_module(library)
+        except ImportError as error:
+            need = f"the backbone {name!r} needs {library} (pip install {library})"
+            raise ImportError(f"{need}; built in are {built_in}") from error
+
+    if not name.startswith("torchvision:") and imported("timm").is_model(name):
+        return "timm"
+    models = imported("torchvision").models
+    if name.removeprefix("torchvision:") in models.list_models(models):
+        return "torchvision"
     raise InputError(f"unknown backbone {name!r}; use {built_in}, a timm or torchvision name, hf:NAME or a .py file")
 
 
-def _fetching(name: str, build: Callable[[bool], nn.Module], pretrained: bool) -> nn.Module:
+@contextmanager
+def _fetching(name: str) -> Iterator[None]:
     try:
-        return build(pretrained)
+        yield
     except Exception as error:  # The hub's client, its HTTP library and timm each raise their own kinds.
-        if not pretrained:
-            raise
         reason = str(error).partition("\n")[0]
         raise OSError(f"cannot get the weights of {name} ({reason}); --no-pretrained starts without them") from error
+
+
+@contextmanager
+def _blamed_on(code: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise InputError(f"{code} raised {type(error).__name__}: {error}") from error
 
 
 def _from_timm(name: str, shape: Sequence[int], pretrained: bool) -> nn.Module:
@@ -141,10 +143,8 @@ def _from_torchvision(name: str, shape: Sequence[int], pretrained: bool) -> nn.M
 def _builder(path: str) -> Callable[..., Any]:
     if not Path(path).is_file():
         raise FileNotFoundError(f"the backbone's file {path} does not exist")
-    try:
+    with _blamed_on(path):
         function: Callable[..., Any] | None = runpy.run_path(path).get(BUILDER)
-    except Exception as error:
-        raise InputError(f"{path} raised {type(error).__name__}: {error}") from error
     if not callable(function):
         raise InputError(f"{path} must define {BUILDER}(dim_y, remove_last_layer)")
     return function
@@ -153,14 +153,9 @@ def _builder(path: str) -> Callable[..., Any]:
 def _from_file(path: str, classes: int, pretrained: bool) -> nn.Module:
     """`pretrained` is passed on only if the file's function takes it."""
     function = _builder(path)
-    if "pretrained" in inspect.signature(function).parameters and pretrained:
-        network = _fetching(path, lambda pretrained: function(classes, True, pretrained=pretrained), True)
-    else:
-        options = {"pretrained": False} if "pretrained" in inspect.signature(function).parameters else {}
-        try:
-            network = function(classes, True, **options)
-        except Exception as error:
-            raise InputError(f"{BUILDER} in {path} raised {type(error).__name__}: {error}") from error
+    options = {"pretrained": pretrained} if "pretrained" in inspect.signature(function).parameters else {}
+    with _fetching(path) if options.get("pretrained") else _blamed_on(f"{BUILDER} in {path}"):
+        network = function(classes, True, **options)
     if not isinstance(network, nn.Module):
         raise InputError(f"{BUILDER} in {path} must return an nn.Module, got {type(network).__name__}")
     return network

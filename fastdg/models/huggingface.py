@@ -52,27 +52,19 @@ class ImageNetwork(nn.Module):
 
 
 class Tokenise:
-    """Strings to a batch of tokens, each cut to `limit` and padded to the longest, or to `length` if that is given."""
+    """Strings to a batch of tokens, each cut to `limit` and padded on the right to the longest."""
 
     def __init__(self, files: Files) -> None:
         # `loading` changes the library's settings for a while, and its lazy imports are not safe in threads.
         with TOKENISING, as_folder(files) as folder, loading("the stored tokeniser", "text") as transformers:
             self.tokeniser = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        self.tokeniser.padding_side = "right"  # It is not among the files of every kind of tokeniser.
         self.recipe, limit = Recipe.among(files), self.tokeniser.model_max_length
         self.limit: int | None = limit if limit < NO_LIMIT else None
 
-    def __call__(self, texts: str | Sequence[str], length: int | None = None) -> dict[str, Tensor]:
-        batch = self._tokens(
-            [texts] if isinstance(texts, str) else texts,
-            padding="max_length" if length else "longest",
-            truncation=bool(length or self.limit),
-            max_length=length or self.limit,
-            return_attention_mask=True,
-        )
-        tokens = {name: torch.tensor(batch[name], dtype=torch.int64) for name in ("input_ids", "attention_mask")}
-        if not tokens["input_ids"].shape[1]:  # Only empty texts, for a tokeniser that adds no tokens of its own.
-            return self(texts, length=1)
-        return tokens
+    def __call__(self, texts: str | Sequence[str]) -> dict[str, Tensor]:
+        ids = self.ids([texts] if isinstance(texts, str) else texts)
+        return self.padded(ids, max(1, *map(len, ids)))  # An empty text may have no token at all.
 
     def lengths(self, texts: Sequence[str]) -> list[int]:
         """In tokens, before any are cut."""
@@ -86,7 +78,7 @@ class Tokenise:
         return [np.array(tokens, np.int32) for tokens in batch["input_ids"]]
 
     def padded(self, ids: Sequence[np.ndarray], length: int) -> dict[str, Tensor]:
-        """The batch that a call gives for the texts with these `ids`."""
+        """The batch of the texts with these `ids`."""
         mask = np.arange(length) < np.array([len(tokens) for tokens in ids])[:, None]
         tokens = np.full(mask.shape, self.tokeniser.pad_token_id, np.int64)
         tokens[mask] = np.concatenate(ids)
@@ -94,13 +86,16 @@ class Tokenise:
 
     def as_json(self) -> dict[str, Any]:
         """A `tokenizer.json` that pads, cuts and adds special tokens as a call does."""
-        self(["a"])  # transformers leaves each call's padding and truncation set in the tokeniser beneath it.
+        # transformers leaves each call's padding and truncation set in the tokeniser beneath it.
+        self._tokens(["a"], padding="longest", truncation=bool(self.limit), max_length=self.limit)
         described: dict[str, Any] = json.loads(self.tokeniser.backend_tokenizer.to_str())
         return described if self.recipe.special_tokens else described | {"post_processor": None}
 
     def _tokens(self, texts: Sequence[str], **options: Any) -> Any:
+        if others := [text for text in texts if not isinstance(text, str)]:
+            raise InputError(f"this model takes text, got {type(others[0]).__name__}")
+        worded = [self.recipe.worded(str(text)) for text in texts]
         with TOKENISING:
-            worded = list(map(self.recipe.worded, _strings(texts)))
             return self.tokeniser(worded, add_special_tokens=self.recipe.special_tokens, **options)
 
 
@@ -181,9 +176,9 @@ def build_encoder(name: str, files: Files, text: bool, pretrained: bool) -> nn.M
     unused = ("pooler.", "mask_token")
     if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in unused)):
         raise InputError(f"{name} lacks {len(missing)} of its encoder's weights, such as {missing[0]}")
-    return (
-        TextNetwork(model, pooling) if text else ImageNetwork(model, json.loads(files.get(ORDER, str(RGB))))
-    ).train()
+    if text:
+        return TextNetwork(model, pooling).train()
+    return ImageNetwork(model, json.loads(files.get(ORDER, str(RGB)))).train()
 
 
 def image_settings(name: str, plain: bool = False) -> About:
@@ -241,9 +236,3 @@ def _tokeniser(transformers: Any, name: str, config: Any, recipe: Recipe | None 
 def _without_kernels(values: dict[str, Any]) -> dict[str, Any]:
     """A config can name a hub repository as its attention's implementation, which would be fetched and run."""
     return {key: value for key, value in values.items() if not re.search("(attn|experts)_implementation", key)}
-
-
-def _strings(texts: Sequence[str]) -> list[str]:
-    if others := [text for text in texts if not isinstance(text, str)]:
-        raise InputError(f"this model takes text, got {type(others[0]).__name__}")
-    return [str(text) for text in texts]

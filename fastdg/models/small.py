@@ -75,13 +75,8 @@ def lenet(shape: Sequence[int]) -> nn.Module:
     layers: list[nn.Module] = []
     for channels, filters in ((shape[0], 6), (6, 16)):
         layers += [nn.Conv2d(channels, filters, 5), nn.ReLU(), nn.MaxPool2d(2)]
-    layers += [
-        nn.Flatten(),
-        nn.Linear(16 * _area_after_two_blocks(shape), 120),
-        nn.ReLU(),
-        nn.Linear(120, 84),
-        nn.ReLU(),
-    ]
+    layers += [nn.Flatten(), nn.Linear(16 * _area_after_two_blocks(shape), 120), nn.ReLU()]
+    layers += [nn.Linear(120, 84), nn.ReLU()]
     return nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
 

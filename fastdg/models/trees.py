@@ -29,11 +29,8 @@ class Trees(nn.Module):
         self.plant(torch.zeros(1, width, 1, dtype=torch.int32), torch.zeros(1, width, 1), torch.zeros(1, width, 1))
 
     def plant(self, columns: Tensor, thresholds: Tensor, leaves: Tensor) -> None:
-        if (
-            not columns.shape == thresholds.shape == leaves.shape
-            or leaves.dim() != 3
-            or leaves.shape[2].bit_count() != 1
-        ):
+        is_complete = leaves.dim() == 3 and leaves.shape[2].bit_count() == 1
+        if not (is_complete and columns.shape == thresholds.shape == leaves.shape):
             raise RuntimeError("a forest's tensors must have one shape, which ends in a power of two")
         device = self.leaves.device if hasattr(self, "leaves") else None
         for name, tensor in (("columns", columns), ("thresholds", thresholds), ("leaves", leaves)):
@@ -63,21 +60,11 @@ class Trees(nn.Module):
     def _walk_natively(self, x: Tensor) -> Tensor:
         from fastdg import _C
 
-        parts = [
-            one.contiguous() for one in (self.columns.int(), self.thresholds.float(), self.leaves.float(), x.detach())
-        ]
-        (columns, thresholds, leaves, rows), sums = map(address, parts), x.new_zeros(len(x), self.leaves.shape[1])
-        _C.trees(
-            columns,
-            thresholds,
-            leaves,
-            self.leaves.shape,
-            rows,
-            len(x),
-            x.shape[1],
-            address(sums),
-            torch.get_num_threads(),
-        )
+        forest = [one.contiguous() for one in (self.columns.int(), self.thresholds.float(), self.leaves.float())]
+        x, sums = x.detach().contiguous(), x.new_zeros(len(x), self.leaves.shape[1])
+        columns, thresholds, leaves = map(address, forest)
+        threads = torch.get_num_threads()
+        _C.trees(columns, thresholds, leaves, self.leaves.shape, address(x), len(x), x.shape[1], address(sums), threads)
         return sums
 
     def _walk(self, x: Tensor) -> Tensor:
