@@ -95,7 +95,7 @@ def _judged(
     for group in groups:
         held = whole._replace(outputs=whole.outputs[group])
         folds, losses = scored_folds(task, experiment, held, metric)
-        result = {"weights": held.weights().tolist(), "folds": folds}
+        result: dict[str, Any] = {"weights": held.weights().tolist(), "folds": folds}
         if unusual is not None:
             result["unusual_loss"] = float(losses[unusual].mean())
         results.append(result | {"score": rules.score(result, metric)})
