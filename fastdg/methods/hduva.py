@@ -16,7 +16,7 @@ from fastdg.train import Batch, Method
 BOOST = 4  # A gamma variable is nearly a cubed normal one once its shape is this large.
 
 
-class HDUVAMethod(Method, HDUVASettings, flag="hduva"):
+class HDUVAMethod(Method, HDUVASettings, flag="hduva"):  # type: ignore[misc]  # A method is frozen too.
     """The logits begin the class's code in a VAE, which finds the domains for itself as topics."""
 
     objectives = ("classification",)

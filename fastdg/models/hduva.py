@@ -22,17 +22,17 @@ FLOOR = 1e-3  # of a scale or a concentration
 class HDUVASettings:
     """Of the method, and of the model that trains under any other."""
 
-    topic_backbone: str | None = setting(None, "hduva: its topic encoder (default: cnn or mlp)")
-    domain_backbone: str | None = setting(None, "hduva: its domain encoder (default: cnn or mlp)")
-    gamma_y: float = setting(1e5, "hduva: weight of the classifier's loss", search=(1e3, 1e6), log=True, above=0)
-    zy_dim: int = setting(64, "hduva: width of the class's code", at_least=1)
-    zd_dim: int = setting(64, "hduva: width of the domain's code", at_least=1)
-    zx_dim: int = setting(0, "hduva: width of the code for all else", at_least=0)
-    topic_dim: int = setting(3, "hduva: the number of topics", at_least=2)
-    beta_y: float = setting(1.0, "hduva: weight of the divergence of the class's code", at_least=0)
-    beta_d: float = setting(1.0, "hduva: the same for the domain's code", at_least=0)
-    beta_x: float = setting(1.0, "hduva: the same for the code for all else", at_least=0)
-    beta_t: float = setting(1.0, "hduva: the same for the topics", at_least=0)
+    topic_backbone: str | None = setting(None, "HDUVA's topic encoder (default: cnn or mlp)")
+    domain_backbone: str | None = setting(None, "HDUVA's domain encoder (default: cnn or mlp)")
+    gamma_y: float = setting(1e5, "HDUVA's weight of the class's loss", search=(1e3, 1e6), log=True, above=0)
+    zy_dim: int = setting(64, "width of HDUVA's code for the class", at_least=1)
+    zd_dim: int = setting(64, "the same for the domain", at_least=1)
+    zx_dim: int = setting(0, "the same for all else", at_least=0)
+    topic_dim: int = setting(3, "the number of HDUVA's topics", at_least=2)
+    beta_y: float = setting(1.0, "weight of the divergence of HDUVA's code for the class", at_least=0)
+    beta_d: float = setting(1.0, "the same for the domain", at_least=0)
+    beta_x: float = setting(1.0, "the same for all else", at_least=0)
+    beta_t: float = setting(1.0, "the same for the topics", at_least=0)
 
 
 class HDUVA(Classifier):
