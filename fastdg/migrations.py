@@ -31,12 +31,16 @@ ENCODING_VERSIONS = {None: AS_TODAY, 1: AS_C2C6C19, 2: AS_5F28A95}
 BY_CRC = " (by its CRC)"
 FOREST = "trees tree_rate leaves leaf_rows column_share random_splits"
 BY_HEADER = {"find_ids": "header"}  # Up to 50fe503, no near-copies were sought, and every counter was an id.
-AS_50FE503_READ: Values = BY_HEADER | {"clip_numbers": True}
+AS_50FE503_READ: Values = BY_HEADER | dict.fromkeys(("clip_numbers", "mix_currencies", "class_numbers"), True)
+AS_50FE503_READ |= {"crop_long_images": True}
 LATER_SETTINGS = {
     "data": (
         "id_column",
         "find_ids",
         "clip_numbers",
+        "crop_long_images",
+        "mix_currencies",
+        "class_numbers",
         "decimal",
         "day_first",
         "encoding",
@@ -55,6 +59,7 @@ AFTER_50FE503 = ("overshoot", "candidates", "matches", "day_first", "encoding") 
 ENCODERS_OF_50FE503: dict[str, Values] = {
     "image": {"tiff_reader": "pillow"},
     "number": {"notation": "plain"},
+    "table": {"class_numbers": True},
     "date": {"last_year": 2068, "local": False, "other_formats": False},
     "array": {"tiff_reader": "pillow"},
 }

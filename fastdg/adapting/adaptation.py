@@ -81,6 +81,7 @@ def adapt(
     given = {name: reading[name] for name in ("cache", "cache_dir") if reading.get(name) not in (None, True)}
     experiment, task = training_of(origin, data, inputs, trust_code, **given)
     reading |= {"cache": experiment.data.cache, "cache_dir": experiment.data.cache_dir}
+    reading["class_numbers"] = experiment.data.class_numbers  # The new labels must be spelt as training's were.
     task = as_the_model_saw(task, predictor.encoder)
     if (task.encoder.shape, task.train.classes) != (predictor.encoder.shape, predictor.blueprint.classes):
         raise InputError(f"the training data is no longer encoded as it was for {origin}; train again")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -14,6 +15,7 @@ from fastdg._shared._random import generator_for
 from fastdg.data.dataset import DomainDataset, is_sparse
 from fastdg.data.decoded import file_digests
 from fastdg.data.images import ImageFiles
+from fastdg.data.sampling import linked
 from fastdg.data.spans import size_of
 from fastdg.matching import neighbours
 
@@ -22,6 +24,9 @@ MOST_COLUMNS, FEW_VALUES, KNOTS = 32, 10, 33
 PROBES, DEPTH, LINKS = 400, 128, 8  # rows whose surroundings are counted; the neighbours of each; those that are joined
 GAP, GROWTH = 1.5, 1.3  # Around near-copies, a radius so much wider holds at most so many times the rows.
 WHOLE, CELL, PASSES = 20_000, 1500, 4  # More rows than the first are searched in cells, which are drawn several times.
+SHORTEST, LONGEST = 20, 2000  # characters; shorter texts are alike by chance, and of longer ones the start is compared
+SHARED, SKETCH, SKETCHED = 0.7, 64, 0.8  # Texts that share so much of their pieces have sketches seldom further apart.
+MIXERS = np.array([0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F], np.uint32)  # one for each character of a piece
 
 
 def content_keys(x: Any, rows: list[int]) -> Tensor | None:
@@ -60,15 +65,56 @@ def on_one_scale(columns: Iterable[NDArray[Any]], rows: NDArray[np.int64]) -> It
         yield np.nan_to_num(scaled).astype(np.float32)
 
 
-def keep_near_copies_together(train: DomainDataset, others: Iterable[DomainDataset], notes: list[str]) -> None:
-    """Set the units of parts that share one `x`, if that is vectors in memory whose objects are not given."""
-    if type(x := train.x) is not np.ndarray or x.ndim != 2 or train.objects is not None:
-        return
+def near_copies_of_vectors(train: DomainDataset, notes: list[str]) -> Tensor | None:
+    """As `near_copies`, if `x` is vectors in memory."""
+    if type(x := train.x) is not np.ndarray or x.ndim != 2:
+        return None
     scaled = on_one_scale(x.T[:: 1 + x.shape[1] // (4 * MOST_COLUMNS)], train.positions.numpy())
     kinds = train.groups() if train.goal.has_classes else train.domains
-    if (keys := near_copies([*islice(scaled, MOST_COLUMNS)], train.positions, kinds, notes)) is not None:
-        for part in (train, *others):
-            part.units = keys[part.positions]
+    return near_copies([*islice(scaled, MOST_COLUMNS)], train.positions, kinds, notes)
+
+
+def near_copies_of_texts(texts: list[str], rows: Tensor, notes: list[str]) -> Tensor | None:
+    """As `near_copies`. Likeness among texts has no empty shell, so their sketches only propose pairs to compare."""
+    is_long = torch.tensor([len(text) >= SHORTEST for text in texts])
+    if len(own := rows[is_long[rows]]) < 2 * FEWEST:
+        return None
+    pieces = lru_cache(1 << 14)(lambda row: _pieces(texts[row]))
+    points = torch.from_numpy(np.fromiter((_sketch(pieces(row)) for row in range(len(texts))), (np.float32, SKETCH)))
+
+    def alike(asking: Tensor, most: int) -> Iterator[tuple[int, int]]:
+        for queries, found in _pairs(points[asking], points[own], most, SKETCHED):
+            for one, other in zip(asking[queries].tolist(), own[found].tolist(), strict=True):
+                if one != other and _share_in_common(pieces(one), pieces(other)) >= SHARED:
+                    yield one, other
+
+    links = [*alike(own, LINKS)]
+    first, second = torch.tensor(links, dtype=torch.int64).view(-1, 2).T
+    keys = linked(first, second, len(texts))
+    edited = keys[[one for one, other in links if texts[one] != texts[other]]].unique()
+    if len(edited) < FEWEST or (sizes := keys[rows].bincount()).max() > len(rows) / 10:  # A template chains its texts.
+        return None
+    for one, other in alike(is_long.index_fill(0, rows, False).nonzero()[:, 0], 1):
+        keys[one] = keys[other]
+    notes.append(_note(sizes))
+    return keys
+
+
+def _pieces(text: str) -> NDArray[np.uint32]:
+    """A hash of each distinct run of four characters, which serves for scripts without spaces too."""
+    codes = np.frombuffer(f"  {text[:LONGEST].casefold()}  ".encode("utf-32-le", "replace"), np.uint32)
+    return np.unique(np.convolve(codes, MIXERS, "valid"))
+
+
+def _sketch(pieces: NDArray[np.uint32]) -> NDArray[np.float64]:
+    """Each piece adds 1 or -1 to one of its numbers. Its length is 1."""
+    added, taken = np.bincount(pieces // (2**31 // SKETCH), minlength=2 * SKETCH).reshape(2, SKETCH)
+    return np.asarray((added - taken) / max(1, float(np.linalg.norm(added - taken))))
+
+
+def _share_in_common(ours: NDArray[np.uint32], theirs: NDArray[np.uint32]) -> float:
+    common = len(np.intersect1d(ours, theirs, assume_unique=True))
+    return common / (len(ours) + len(theirs) - common)
 
 
 def near_copies(scaled: list[NDArray[np.float32]], rows: Tensor, kinds: Tensor, notes: list[str]) -> Tensor | None:
@@ -103,11 +149,13 @@ def near_copies(scaled: list[NDArray[np.float32]], rows: Tensor, kinds: Tensor, 
     others = (keys >= len(points)).nonzero()[:, 0]
     for queries, found in _pairs(points[others], own, 1, radius or 1e-6):
         keys[others[queries]] = keys[distinct[found]]
-    notes.append(
-        f"{int(sizes[sizes > 1].sum()):,} training rows are near-copies, in {count:,} groups; "
-        "each group stays on one side of every split"
-    )
+    notes.append(_note(sizes))
     return keys
+
+
+def _note(sizes: Tensor) -> str:
+    rows, groups = int(sizes[sizes > 1].sum()), int((sizes > 1).sum())
+    return f"{rows:,} training rows are near-copies, in {groups:,} groups; each group stays on one side of every split"
 
 
 def _distinct(points: Tensor) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -162,12 +210,8 @@ def _radius(points: Tensor) -> float | None:
 
 def _groups(points: Tensor, radius: float) -> Tensor | None:
     """None if the rows form chains, as the even steps of a series do."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    first, second = (torch.cat(ends).numpy() for ends in zip(*_pairs(points, points, LINKS, radius), strict=True))
-    links = coo_array((np.ones(len(first)), (first, second)), (len(points), len(points)))
-    groups = torch.from_numpy(connected_components(links, directed=False)[1]).long()
+    first, second = map(torch.cat, zip(*_pairs(points, points, LINKS, radius), strict=True))
+    groups = linked(first, second, len(points))
     probes, distances, _ = _probed(points, min(DEPTH, len(points) // 5))
     fellows = (groups.bincount()[groups[probes]] - 1).clamp(max=8 * DEPTH)
     return groups if fellows.sum() <= 2 * (distances <= radius).sum() else None

@@ -130,6 +130,8 @@ class DomainDataset:
 
     def subset(self, keep: Tensor | slice) -> DomainDataset:
         """The samples that a mask, indices or a slice pick, sharing this data set's inputs."""
+        if isinstance(keep, Tensor) and keep.dtype == torch.bool and len(keep) == len(self) and keep.all():
+            keep = slice(None)  # which copies nothing
         part = copy.copy(self)
         part.positions, part.labels, part.domains = self.positions[keep], self.labels[keep], self.domains[keep]
         part.objects = None if self.objects is None else self.objects[keep]
@@ -141,6 +143,10 @@ class DomainDataset:
         """Its samples that are at these places in `x`, in that order."""
         order = self.positions.argsort()
         return self.subset(order[torch.searchsorted(self.positions[order], positions)])
+
+    def as_mask(self) -> Tensor:
+        # Which items of `x` are its samples. `isin` and `unique` would take forty times the memory.
+        return torch.zeros(len(self.x), dtype=torch.bool).index_fill_(0, self.positions, True)
 
     def with_inputs(self, x: Any, collate: Callable[[list[Any]], Any] | None = None) -> DomainDataset:
         """The same samples in another form, such as the features of some images."""

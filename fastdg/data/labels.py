@@ -41,11 +41,7 @@ def encode_names(argument: str, values: Any, length: int) -> tuple[list[Name], T
 
 
 def _are_whole(values: np.ndarray) -> bool:
-    return (
-        bool(((values == values.round()) & (np.abs(values.astype(np.float64)) < 2.0**63)).all())
-        if values.size
-        else True
-    )
+    return bool(((values == values.round()) & (np.abs(values.astype(np.float64)) < 2.0**63)).all())
 
 
 def likely_objective(labels: np.ndarray, counts_too: bool) -> Objective:

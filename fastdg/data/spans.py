@@ -14,19 +14,20 @@ PLACE = np.dtype([("shard", np.int32), ("start", np.int64), ("size", np.int64), 
 LOOSE = -1  # the size of an image that its shard only names
 
 
-class Holder:
-    """Where a shard's images are: in itself, or in a `copy` of them that the cache holds.
+def mapped(file: str | Path) -> Any:
+    """An Arrow buffer. It outlives the file's eviction, and takes none of the few descriptors that a process has."""
+    import pyarrow as pa
 
-    The copy is mapped, so that it outlives its eviction, and takes no file descriptor.
-    """
+    with pa.memory_map(str(file)) as opened:
+        return opened.read_buffer()
+
+
+class Holder:
+    """Where a shard's images are: in itself, or in a `copy` of them that the cache holds."""
 
     def __init__(self, shard: str, copy: str | None = None) -> None:
-        self.shard, self.copy, self._mapped = shard, copy, None
-        if copy is not None:
-            import pyarrow as pa
-
-            with pa.memory_map(copy) as file:
-                self._mapped = file.read_buffer()
+        self.shard, self.copy = shard, copy
+        self._mapped = None if copy is None else mapped(copy)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Holder, (self.shard, self.copy)

@@ -16,10 +16,9 @@ from fastdg.data.dataset import DomainDataset
 from fastdg.encoding.column import ColumnEncoder, block_scale
 from fastdg.encoding.encoder import Context
 from fastdg.encoding.lookup import Lookup, label_weights
-from fastdg.reading.cells import Typed, as_cell, as_text
+from fastdg.reading.cells import UNSPACED, Typed, as_cell, as_text
 from fastdg.reading.table import Table
 
-UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"  # Each character is a word.
 WORD = re.compile(f"[{UNSPACED}]|[^\\s!-/:-@\\[-`{{-~\u2000-\u206f\u3000-\u303f{UNSPACED}]+|[!?]")
 TAG = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,'"\[\]][^,\[\]]*)""")  # in a list that a file of text has
 MOST_TERMS, MOST_WORDS, TOPICS = 50_000, 512, 48

@@ -19,9 +19,9 @@ REQUIRED, OPTIONAL = ("x", "y"), ("domain", "object", "split")
 
 
 def holds_arrays(path: Path) -> bool:
-    return (
-        any((path / name).is_file() for name in ("x.npy", "x.npz")) if path.is_dir() else path.suffix.lower() == ".npz"
-    )
+    if path.is_dir():
+        return (path / "x.npy").is_file() or (path / "x.npz").is_file()
+    return path.suffix.lower() == ".npz"
 
 
 def read_arrays(path: Path, request: Request) -> Task:
@@ -44,7 +44,7 @@ def read_arrays(path: Path, request: Request) -> Task:
         splits = None
         if "split" in arrays:
             names, places = np.unique(arrays["split"].astype(str), return_inverse=True)
-            splits = np.array([split_code(name) for name in names.tolist()])[places].tolist()
+            splits = np.array([split_code(name) for name in names.tolist()])[places]
     return divide(data, splits, request, kind="text" if is_text else "array", notes=notes)
 
 
@@ -59,9 +59,8 @@ def _labels(labels: NDArray[Any], request: Request, notes: list[str]) -> tuple[s
             raise InputError(f"--class-map does not apply to {objective}")
         return objective.name, labels
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
-    return objective.name, _spelled(
-        "class", labels.astype(str) if request.class_map else labels, notes, request.renames
-    )
+    labels = labels.astype(str) if request.class_map else labels
+    return objective.name, _spelled("class", labels, notes, request.renames)
 
 
 def _spelled(kind: str, values: NDArray[Any], notes: list[str], renames: Any = None) -> NDArray[Any]:

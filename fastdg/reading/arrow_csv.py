@@ -63,7 +63,6 @@ def _numbers(cells: Any) -> np.ndarray | None:
         numbers = np.array(cells.cast(pa.float64()).to_numpy())
     except pa.ArrowInvalid:
         return None
-    checked = (
-        cells[:2000] if (numbers != numbers.round()).sum() > cells.null_count else cells
-    )  # A measure is rarely padded.
+    has_fractions = (numbers != numbers.round()).sum() > cells.null_count
+    checked = cells[:2000] if has_fractions else cells  # A measure is rarely padded.
     return None if compute.any(compute.match_substring_regex(checked, WOULD_BE_RESPELLED)).as_py() else numbers

@@ -35,6 +35,9 @@ DURATION = re.compile(r"-?\d+ days?(,? \+?\d+:\d\d:[\d.]+)?|-?\d+:\d\d:[\d.]+|-?
 AMOUNT = re.compile(r"(\D*?)((?<![a-z])[.,]\d+|\d(?:[\d.,' ]*\d)?[.,]?)([eE][+-]?\d+)?(\D*)")
 PLAIN = re.compile(r"[$\u20ac\u00a3\u00a5 ]*[+-]?0( ?%)?[$\u20ac\u00a3\u00a5 ]*")  # with 0 for the digits
 CURRENCY = re.compile(r"[A-Z]{0,3}[$\u00a2-\u00a5\u0e3f\u20a0-\u20c0\u5143\u5186]|\b(kr|Rs|Rp|z\u0142|K\u010d)\b\.?")
+SIGNS = re.compile(r"[^\d\s.,()%<>=+\u2013\u2212\u2264\u2265-]+")  # around a number's digits
+OTHER_SPELLINGS = {"US$": "$", "Rs": "\u20b9", "z\u0142": "PLN", "K\u010d": "CZK", "Rp": "IDR"}
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"  # Each character is a word.
 ONES = str.maketrans("0123456789", "1" * 10)
 MOST_VOTERS = 1000  # cells of a column that have a say in its decimal mark
 
@@ -95,9 +98,7 @@ class Column:
         """With these values as empty cells. Those that are numbers are found however they are written."""
         if self.cells.ndim > 1:
             return self
-        if (
-            self.cells.dtype.kind == "i" and np.abs(self.cells).max(initial=0) >= 2**53
-        ):  # NaN would make floats of codes.
+        if self.cells.dtype.kind == "i" and np.abs(self.cells).max(initial=0) >= 2**53:  # NaN would round such codes.
             return Column(self.header, np.array(self.texts(), object)).without(gaps, mark)
         found = np.isin(self.read(mark).numbers, [number_in(gap, ".") for gap in gaps])
         if not self.is_numeric:
@@ -121,9 +122,8 @@ class Column:
     def texts(self) -> list[str]:
         if self.is_numeric and self.cells.ndim == 1:  # Equal numbers share one string.
             values = np.unique(self.cells)
-            shared: list[str] = np.array([*map(as_text, values.tolist())], object)[
-                values.searchsorted(self.cells)
-            ].tolist()
+            texts = np.array([*map(as_text, values.tolist())], object)
+            shared: list[str] = texts[values.searchsorted(self.cells)].tolist()
             return shared
         return list(map(as_text, self.cells.tolist())) if self.is_numeric else self.cells.tolist()
 
@@ -132,7 +132,7 @@ class Column:
 
     @cached_property
     def _joined(self) -> str:
-        return "".join(self.cells.tolist())
+        return " ".join(self.cells.tolist())
 
     @cached_property
     def leaning(self) -> int:
@@ -153,20 +153,34 @@ class Column:
 
     def read(self, mark: str, notation: str | None = None) -> Cells:
         """With this decimal mark, and in a notation of `number_in` if not in its own."""
+        if self.is_numeric:  # Nothing is kept, and its words take no memory.
+            no_words = np.broadcast_to(np.array("", object), len(self.cells))
+            return Cells(np.where(np.isfinite(self.cells), self.cells, np.nan), no_words)
         if (key := (mark, notation or self.notation)) not in self._read:
             if (numbers := self._plain_numbers(mark)) is None:
                 numbers = each_distinct(lambda text: number_in(text, *key), self.cells, float)
             words, others = np.full(len(numbers), "", object), ~np.isfinite(numbers)
             if others.any():
                 numbers[others] = np.nan
-                words[others] = "" if self.is_numeric else each_distinct(word_in, self.cells[others])
+                words[others] = each_distinct(word_in, self.cells[others])
             self._read[key] = Cells(numbers, words)
         return self._read[key]
 
+    @cached_property
+    def currencies(self) -> dict[str, int]:
+        """Those that its amounts name, each with the first row that does."""
+        found: dict[str, int] = {}
+        possible = set() if self.is_numeric else {*map(_currency, set(SIGNS.findall(self._joined)))} - {None}
+        for row, text in enumerate(self.cells if possible else ()):
+            for currency in filter(None, map(_currency, SIGNS.findall(text))):
+                if currency not in found and any(math.isfinite(number_in(text, mark)) for mark in ".,"):
+                    found[currency] = row
+            if len(found) == len(possible):
+                break
+        return found
+
     def _plain_numbers(self, mark: str) -> NDArray[np.float64] | None:
         """Most columns of numbers need no grammar, and are then read ten times as fast."""
-        if self.is_numeric:
-            return self.cells.astype(np.float64)
         if not (self.has(OTHER_MARK[mark]) or self.has("_")):
             texts = self.texts() if mark == "." else [text.replace(",", ".") for text in self.texts()]
             with suppress(ValueError):
@@ -218,6 +232,19 @@ def _divisor(frame: str, notation: str) -> float:
         if notation == "plain" or not re.fullmatch(r"[+-]?0%?|0-|\(0%?\)|\(0\)%", bare):
             return math.nan
     return (-1 if re.search("[-(\u2013]", frame) else 1) * (100 if "%" in frame else 1)
+
+
+@lru_cache(1 << 10)
+def _currency(sign: str) -> str | None:
+    """As English writes it, so that EUR is the euro's sign, USD is $ and CAD is CA$."""
+    sign = unicodedata.normalize("NFKC", sign)
+    if CURRENCY.fullmatch(sign):
+        return OTHER_SPELLINGS.get(sign, sign)
+    if not re.fullmatch("[A-Z]{3}", sign):
+        return None
+    from babel.numbers import get_currency_symbol, is_currency
+
+    return get_currency_symbol(sign, "en") if is_currency(sign) else None
 
 
 def word_in(text: str) -> str:

@@ -41,7 +41,7 @@ def read_colored_mnist(request: Request) -> Task:
         "lisa": {"balance_groups": True},
         "groupdro": {"groups": "class-domain"},
     }
-    return divide(data, splits.tolist(), request, kind="array", defaults=defaults)
+    return divide(data, splits, request, kind="array", defaults=defaults)
 
 
 def read_irm_colored_mnist(request: Request) -> Task:
@@ -56,7 +56,7 @@ def read_irm_colored_mnist(request: Request) -> Task:
     small = _resized(images[order], request) if request.image_size else images[order][:, :, ::2, ::2]
     x = small * F.one_hot(colours.long(), 2).byte()[:, :, None, None]
     data = DomainDataset(x, labels, [("20%", "10%", "90%")[i] for i in environments.tolist()])
-    splits = torch.where(environments == 2, TEST, TRAIN).tolist()
+    splits = torch.where(environments == 2, TEST, TRAIN)
     return divide(data, splits, request, kind="array", defaults=IRM_RECIPE)
 
 

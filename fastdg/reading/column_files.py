@@ -1,7 +1,6 @@
 """Which Parquet or Arrow files a source names, what their paths say of them, and their rows a batch at a time."""
 
 import json
-import os
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -9,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from fastdg.data.images import is_image
+from fastdg.data.spans import mapped
 from fastdg.reading.folders import files_under
-from fastdg.reading.shards import COMPRESSED, shards_of, unreadable
+from fastdg.reading.shards import blamed, shards_of, unreadable
 from fastdg.reading.task import SPLITS
 from fastdg.reading.vectors import BLOCK, MOST_IN_MEMORY
 
@@ -67,13 +67,10 @@ def schema_of(shard: Path) -> Any:
 
     if shard.suffix != ".arrow":
         return _footer(shard).schema.to_arrow_schema()
-    try:
-        with pa.memory_map(os.fspath(shard)) as file:
-            if file.read_at(8, max(0, file.size() - 8)) != END_OF_STREAM:  # Arrow takes a cut between batches.
-                raise EOFError
-            return pa.ipc.open_stream(file).schema
-    except (pa.ArrowException, OSError, EOFError, ValueError) as error:
-        raise unreadable(shard, error) from error
+    with blamed(shard):
+        if (whole := mapped(shard))[-8:].to_pybytes() != END_OF_STREAM:  # Arrow takes a cut between batches.
+            raise EOFError
+        return pa.ipc.open_stream(whole).schema
 
 
 def unpacked_size(shard: Path) -> int:
@@ -91,11 +88,10 @@ def batches_of(shard: Path, headers: list[str]) -> Iterator[Any]:
     from pyarrow import parquet
 
     if shard.suffix == ".arrow":
-        with pa.memory_map(os.fspath(shard)) as mapped:
-            for batch in pa.ipc.open_stream(mapped):
-                batch.validate(full=True)
-                step = max(1, len(batch) * 4 * BLOCK // max(1, batch.nbytes))
-                yield from (batch.select(headers).slice(start, step) for start in range(0, len(batch), step))
+        for batch in pa.ipc.open_stream(mapped(shard)):
+            batch.validate(full=True)
+            step = max(1, len(batch) * 4 * BLOCK // max(1, batch.nbytes))
+            yield from (batch.select(headers).slice(start, step) for start in range(0, len(batch), step))
         return
     with parquet.ParquetFile(shard, buffer_size=BLOCK, pre_buffer=False, page_checksum_verification=True) as file:
         left = file.metadata.num_rows
@@ -109,14 +105,12 @@ def batches_of(shard: Path, headers: list[str]) -> Iterator[Any]:
 
 
 def _footer(shard: Path) -> Any:
-    from pyarrow import ArrowException, parquet
+    from pyarrow import parquet
 
-    if shard.suffix.lower() in COMPRESSED:
+    if shard.suffix.lower() != ".parquet":
         raise unreadable(shard)
-    try:
+    with blamed(shard):
         return parquet.read_metadata(shard)
-    except (ArrowException, OSError, ValueError) as error:
-        raise unreadable(shard, error) from error
 
 
 def _chunks(footer: Any) -> Iterator[Any]:
@@ -137,7 +131,5 @@ def _saved_by_datasets(path: Path) -> list[Path]:
 
 
 def _listed(file: Path, key: str, inner: str | None = None) -> list[str]:
-    try:
+    with blamed(file):
         return [str(one[inner] if inner else one) for one in json.loads(file.read_bytes())[key]]
-    except (KeyError, TypeError, ValueError, OSError) as error:
-        raise unreadable(file, error) from error

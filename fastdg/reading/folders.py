@@ -56,14 +56,10 @@ class Listing:
 
 def read_image_folder(root: Path, request: Request) -> Task:
     listing, images = Listing(), defaultdict[Folder, list[str]](list)
-    for parts, path in files_under(root):
-        if is_image(path):
-            images[parts[:-1]].append(path)
-        else:
-            listing.skipped[why_not_read(path)].append(path)
-    places, layout = (
-        read_levels({f: len(some) for f, some in images.items()}, request.folder_levels or ()) if images else ({}, "")
-    )
+    for parts, path in images_under(root, listing.skipped):
+        images[parts[:-1]].append(path)
+    counts = {folder: len(some) for folder, some in images.items()}
+    places, layout = read_levels(counts, request.folder_levels or ()) if images else ({}, "")
     if not places:
         others = "".join(f"; {len(some)} files are {why}" for why, some in listing.skipped.items())
         raise InputError(f"found no images in {root}; expected <domain>/<class>/<image>{others}")
@@ -135,9 +131,18 @@ def read_mini_vlcs(request: Request) -> Task:
     listing = Listing()
     for domain, folders in MINI_VLCS.items():
         for label, folder in zip(("car", "chair"), folders, strict=True):
-            for _, path in files_under(root / domain / folder):
-                listing.add(path, label, domain) if is_image(path) else listing.skipped["not an image"].append(path)
+            for _, path in images_under(root / domain / folder, listing.skipped):
+                listing.add(path, label, domain)
     return listing.task(request)
+
+
+def images_under(root: Path, skipped: dict[str, list[str]]) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Those of `files_under`. The other files are added to `skipped`, by why."""
+    for parts, path in files_under(root):
+        if is_image(path):
+            yield parts, path
+        else:
+            skipped.setdefault(why_not_read(path), []).append(path)
 
 
 def files_under(root: Path) -> Iterator[tuple[tuple[str, ...], str]]:

@@ -10,9 +10,10 @@ from PIL import Image
 
 from fastdg._shared._errors import InputError
 from fastdg.data.images import DAMAGE, FORMATS, is_image
+from fastdg.data.spans import mapped
 from fastdg.reading.column_files import batches_of, schema_of
 from fastdg.reading.roles import ROLES
-from fastdg.reading.sharded_table import plain_columns
+from fastdg.reading.sharded_table import plain
 from fastdg.reading.shards import blamed
 from fastdg.reading.table import key_of
 from fastdg.reading.tars import KEY, SIZE, START
@@ -44,9 +45,8 @@ def index_of(shard: Path, header: str, folder: Path) -> Any:
 
     schema, parts = schema_of(shard), []
     others = [one.name for one in schema if not (one.type.num_fields or _may_hold_images(one.type))]
-    whole = pa.memory_map(str(shard)).read_buffer() if shard.suffix == ".arrow" else None
+    whole = mapped(shard) if shard.suffix == ".arrow" else None
     batches = batches_of(shard, [header, *others]) if whole is None else pa.ipc.open_stream(whole)
-    plain = plain_columns(schema, others)
     with (folder / COPY).open("wb") as copy:
         for batch in filter(len, batches):
             images, gaps = batch[header], pa.nulls(len(batch), pa.binary())
@@ -68,8 +68,12 @@ def index_of(shard: Path, header: str, folder: Path) -> Any:
                 starts = ends[:-1] + (data.address - whole.address)
             else:
                 raise InputError(f"{shard} is compressed, so it cannot be read at random; save it plain, or as Parquet")
-            own = {KEY: fields.get("path", gaps).cast(pa.large_string()), START: starts, SIZE: sizes}
-            parts.append(pa.table(dict(zip(others, plain(batch).columns, strict=True)) | own))
+            own = {
+                KEY: fields.get("path", gaps).cast(pa.large_string()),
+                START: pa.array(starts),
+                SIZE: pa.array(sizes),
+            }
+            parts.append(plain({name: batch[name] for name in others} | own, [*others, *own], schema))
     empty = {KEY: pa.array([], pa.large_string()), START: np.zeros(0, np.int64), SIZE: np.zeros(0, np.int64)}
     return pa.concat_tables(parts) if parts else pa.table(empty)
 

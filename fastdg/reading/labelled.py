@@ -11,14 +11,13 @@ from tqdm.auto import tqdm
 
 from fastdg._shared._errors import InputError, blamed_on
 from fastdg.data.dataset import DomainDataset
-from fastdg.data.ids import Evidence
 from fastdg.data.images import ImageFiles
 from fastdg.data.sampling import joined_units
 from fastdg.reading import molecules
-from fastdg.reading.cells import Cells, Column
-from fastdg.reading.ids import is_id
+from fastdg.reading.cells import Column
+from fastdg.reading.ids import ids_of
 from fastdg.reading.names import MISSING, ONE_DOMAIN, as_numbers, joined, whole_number
-from fastdg.reading.packed import PackedTable, open_packed
+from fastdg.reading.packed import PackedTable
 from fastdg.reading.roles import ROLES, roles_of
 from fastdg.reading.table import Table
 from fastdg.reading.table_files import FrameSource, open_table
@@ -26,58 +25,54 @@ from fastdg.reading.targets import filled, targets_of
 from fastdg.reading.task import Request, Task, divide, split_code
 from fastdg.reading.textfiles import existing, find_root, portable
 
-KINDS = {"smiles": "molecule", "text": "text"}  # of the inputs, where that column is the only feature
+KINDS = {"text": "text", "smiles": "molecule"}  # of the inputs, where that column is the only feature
 
 
-def read_packed(shards: list[Path], request: Request) -> Task:
-    table = open_packed(request.source, shards, request)
-    return read_table(replace(request, path_column=table.header), table)
-
-
-def read_table(request: Request, opened: Table | None = None) -> Task:
-    source, path = request.source, Path(request.source).expanduser()
+def read_table_file(request: Request) -> Task:
+    """Or a DataFrame."""
+    if isinstance(request.source, FrameSource):
+        return read_table(request.source.table, request)
     wanted = [name for role, usual in ROLES.items() for name in request.named_columns.get(role, usual)]
-    if opened is not None:
-        table = opened
-    elif isinstance(source, FrameSource):
-        table = source.table
-    else:
-        spelled = None if request.decimal or request.gaps else wanted + (request.categorical_columns or [])
-        table = open_table(path, wanted + (request.feature_columns or []), request.encoding, spelled)
+    spelled = None if request.decimal or request.gaps else wanted + (request.categorical_columns or [])
+    return read_table(open_table(request.path, wanted + (request.feature_columns or []), request, spelled), request)
+
+
+def read_table(table: Table, request: Request) -> Task:
+    if isinstance(table, PackedTable):
+        request = replace(request, path_column=table.header)
     every_line, table = table.lines, table.without_empty_rows()
     labels, roles, features = roles_of(table, request)
     if not len(table):
-        raise InputError(f"{source} has a header and no rows")
+        raise InputError(f"{request.source} has a header and no rows")
     if any(request.gaps or ()):
-        cleared = replace(table, columns=[table[h] for h in (*labels, *features)]).without(
-            request.gaps or (), request.decimal
-        )
+        used = replace(table, columns=[table[header] for header in (*labels, *features)])
+        cleared = used.without(request.gaps or (), request.decimal)
         table = replace(table, columns=[cleared.find(one.header) or one for one in table.columns])
     skipped = dict[str, list[str]]()
     if "path" in roles and not isinstance(table, PackedTable):
         table, skipped["listed before"] = _without_repeats(table, roles["path"], [*labels, *roles.values()])
 
     domains, splits = _domains(table, roles), _splits(table, roles["split"]) if "split" in roles else None
-    training = divide(
-        DomainDataset(range(len(table)), np.zeros(len(table), int), domains), splits, request, kind="table"
-    ).train
-    rows = training.positions.numpy()
-    ids, repeated = _ids(table, labels[0], features, roles, training, request)
+    training = _training(domains, splits, request)
+    ids, repeated = ids_of(table, labels[0], features, roles, training, request)
+    is_training = training.as_mask().numpy()
+    del training  # It takes 24 bytes a row.
     features = [header for header in features if header not in ids]
     if request.tables == "basic" and ("smiles" in roles or request.text_column):
         features = features[:1]
-    kind = next(
-        (KINDS[role] for role in KINDS if features == [roles.get(role)]), "image" if "path" in roles else "table"
-    )
+    kind = "image" if "path" in roles else "table"
+    for role in KINDS:
+        if features == [roles.get(role)]:
+            kind = KINDS[role]
     x: Any = replace(table, columns=[table[header] for header in features])
     if kind == "image":
-        x = ImageFiles(image_paths(table, roles["path"], path, request))
+        x = ImageFiles(image_paths(table, roles["path"], request.path, request))
         if unused := [h for h in table.headers if h not in (*labels, *roles.values(), *(request.ignore_columns or ()))]:
             table.notes.append(f"the images are the only inputs, so these columns are left out: {', '.join(unused)}")
     elif not features:
         raise InputError("; ".join(["no column can serve as a feature", *table.notes[-3:]]))
 
-    objective, targets = targets_of(table, labels, features, domains, np.isin(np.arange(len(table)), rows), request)
+    objective, targets = targets_of(table, labels, features, domains, is_training, request)
     keep = np.ones(len(table), bool)
     if objective.has_units:
         keep, targets = ~np.isnan(targets).reshape(len(table), -1).any(1), np.nan_to_num(targets)
@@ -95,7 +90,7 @@ def read_table(request: Request, opened: Table | None = None) -> Task:
     about |= {header: "an id" + ", whose rows stay together" * repeats for header, repeats in ids.items()}
     return divide(
         data.subset(torch.from_numpy(keep)),
-        splits and np.array(splits)[keep].tolist(),
+        None if splits is None else splits[keep],
         request,
         kind=kind,
         notes=table.notes,
@@ -104,31 +99,10 @@ def read_table(request: Request, opened: Table | None = None) -> Task:
     )
 
 
-def _ids(
-    table: Table, label: str, features: list[str], roles: dict[str, str], train: DomainDataset, request: Request
-) -> tuple[dict[str, bool], list[torch.Tensor]]:
-    """The ids, with whether each repeats, and keys that no split may part. A column named as a feature is no id."""
-    named = {table[name].header for name in [*(request.feature_columns or ()), *(request.categorical_columns or ())]}
-    if request.tables == "basic" and "text" not in roles:
-        return {}, []
-    columns = [table[header] for header in features if header not in roles.values() and table[header].cells.ndim == 1]
-    evidence, by_header = None, request.find_ids == "header"
-
-    def cells(column: Column) -> Cells:
-        return column.read(".", "plain") if by_header else column.read(request.decimal or table.decimal_mark(column))
-
-    if not by_header and columns and table[label].cells.ndim == 1:
-        numbers, is_settled = ((one.header, cells(one).numbers) for one in columns), "id" in roles or "object" in roles
-        evidence = Evidence(numbers, (cells(table[label]).numbers, table[label].codes), train, table.notes, is_settled)
-    about = train.positions.numpy(), None if "split" in roles else train.domains.numpy(), evidence
-    found = [one for one in columns if one.header not in named and is_id(one, cells(one), *about)]
-    ids = {one.header: bool(one.codes.max() + 1 < (one.codes >= 0).sum()) for one in found}
-    for header, repeats in ids.items():
-        kept = ", and the rows of each stay on one side of every split" if repeats else ""
-        table.notes.append(f"the column {header!r} looks like an id; it is left out{kept}")
-    ids = {roles["id"]: True} | ids if "id" in roles else ids
-    keys = [torch.from_numpy(table[header].codes) for header in ids if ids[header]]
-    return ids, keys if evidence is None or evidence.copies is None else [*keys, evidence.copies]
+def _training(domains: Any, splits: Any, request: Request) -> DomainDataset:
+    """The rows that may decide what the columns and the labels are."""
+    rows = DomainDataset(range(len(domains)), np.zeros(len(domains), bool), domains)
+    return divide(rows, splits, request, kind="table").train
 
 
 def image_paths(table: Table, header: str, path: Path, request: Request) -> Sequence[Any]:
@@ -171,9 +145,9 @@ def _objects(column: Column) -> list[str] | None:
     return names if any(names) else None
 
 
-def _splits(table: Table, header: str) -> list[int]:
+def _splits(table: Table, header: str) -> np.ndarray:
     texts, codes = table[header].texts(), {}
     for text in dict.fromkeys(texts):
         with blamed_on(table.where(texts.index(text)), ValueError):
             codes[text] = split_code(text)
-    return [codes[text] for text in texts]
+    return np.array([codes[text] for text in texts], np.int8)

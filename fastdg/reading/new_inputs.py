@@ -11,11 +11,11 @@ from PIL import Image
 
 from fastdg._shared._errors import InputError
 from fastdg.data.dataset import is_sparse
-from fastdg.data.images import ImageFiles, is_image, why_not_read
+from fastdg.data.images import ImageFiles
 from fastdg.reading.arrays import holds_arrays
 from fastdg.reading.cells import Column
 from fastdg.reading.column_files import holds_columns
-from fastdg.reading.folders import files_under
+from fastdg.reading.folders import images_under
 from fastdg.reading.labelled import image_paths
 from fastdg.reading.lists import lines_of
 from fastdg.reading.npy import load_arrays
@@ -56,8 +56,8 @@ def read_columns(inputs: Any, headers: list[str], request: Request, notes: list[
 
 
 def read_images_or_arrays(inputs: Any, request: Request, notes: list[str]) -> NewInputs:
-    if isinstance(inputs, str | os.PathLike) and (shards := image_shards(inputs, request)):
-        notes += (packed := open_packed(inputs, shards, request)).notes
+    if isinstance(inputs, str | os.PathLike) and (shards := image_shards(path := Path(inputs).expanduser(), request)):
+        notes += (packed := open_packed(path, shards, request)).notes
         return NewInputs(ImageFiles(packed.images), packed[packed.header].cells.tolist(), packed)
     wanted = [request.path_column] if request.path_column else ROLES["path"]
     found = _opened(inputs, wanted, request, notes)
@@ -81,7 +81,7 @@ def _opened(inputs: Any, wanted: Sequence[str], request: Request, notes: list[st
     """A Table, an array, a list, or the path of something else."""
     if isinstance(inputs, str | os.PathLike):
         if not holds_arrays(path := Path(inputs).expanduser()) and holds_columns(path):
-            notes += (table := open_shards(path, request.the_cache)).notes
+            notes += (table := open_shards(path, request)).notes
             return table
         if not os.path.exists(path):
             raise FileNotFoundError(f"{inputs} does not exist")
@@ -89,7 +89,7 @@ def _opened(inputs: Any, wanted: Sequence[str], request: Request, notes: list[st
             return load_arrays(path, ("x",))["x"]
         if not is_table(path):
             return path
-        notes += (table := open_table(path, wanted, request.encoding)).notes
+        notes += (table := open_table(path, wanted, request)).notes
         return table
     if isinstance(inputs, Image.Image):
         return [inputs]
@@ -102,9 +102,8 @@ def _opened(inputs: Any, wanted: Sequence[str], request: Request, notes: list[st
 
 def _paths_in(path: Path, request: Request, notes: list[str]) -> list[str]:
     if path.is_dir():
-        paths, skipped = list[str](), dict[str, list[str]]()
-        for _, file in files_under(path):
-            (paths if is_image(file) else skipped.setdefault(why_not_read(file), [])).append(file)
+        skipped = dict[str, list[str]]()
+        paths = [file for _, file in images_under(path, skipped)]
         notes += skipped_notes(skipped)
         return paths
     if path.suffix.lower() != ".txt":

@@ -54,9 +54,8 @@ def _contents(path: Path) -> Iterator[dict[str, Stored]]:
             except zipfile.BadZipFile as error:
                 raise InputError(f"{file} is not an .npz archive, or is cut short") from error
             for entry in archive.infolist():
-                stored[entry.filename.removesuffix(".npy")] = Stored(
-                    partial(archive.open, entry), entry.file_size, None
-                )
+                key = entry.filename.removesuffix(".npy")
+                stored[key] = Stored(partial(archive.open, entry), entry.file_size, None)
         yield stored
 
 

@@ -17,18 +17,17 @@ from fastdg.data.spans import LOOSE, PLACE, Holder, Spans
 from fastdg.reading import image_columns, tars
 from fastdg.reading.arrays import holds_arrays
 from fastdg.reading.cells import Column
-from fastdg.reading.column_files import column_shards, said_by_paths
+from fastdg.reading.column_files import column_shards
 from fastdg.reading.folders import files_under
 from fastdg.reading.lists import list_files
-from fastdg.reading.sharded_table import common_kinds
+from fastdg.reading.sharded_table import PLAIN, column_of, columns_in_paths, common_kinds, joined, read_plain
 from fastdg.reading.shards import once_each, shards_of
-from fastdg.reading.table import Table, key_of
-from fastdg.reading.table_files import from_frame
+from fastdg.reading.table import Table
 from fastdg.reading.tars import KEY, SIZE, START
 from fastdg.reading.task import Request, skipped_notes
 from fastdg.reading.textfiles import find_root, portable
 
-VERSION, INDEX = 1, "index.arrow"
+VERSION = 2
 MANY_LOOSE = 100  # images: a folder with so many is searched for no shards
 
 
@@ -68,11 +67,11 @@ class _Unread(Column):
         return _Unread(self.header, lambda: Column.at(self, rows))
 
 
-def image_shards(source: str | os.PathLike[str], request: Request) -> list[Path]:
+def image_shards(path: Path, request: Request) -> list[Path]:
     """Empty unless its samples are images in shards. A folder of loose images may well hold its own archive."""
     if request.feature_columns or request.text_column or request.smiles_column or request.folder_levels:
         return []
-    if (path := Path(source).expanduser()).is_dir() and (holds_arrays(path) or list_files(path)):
+    if path.is_dir() and (holds_arrays(path) or list_files(path)):
         return []
     files = files_under(path) if path.is_dir() else iter(())
     if (loose := len([*islice((file for _, file in files if is_image(file)), MANY_LOOSE)])) == MANY_LOOSE:
@@ -82,10 +81,8 @@ def image_shards(source: str | os.PathLike[str], request: Request) -> list[Path]
     return shards if len(shards := shards_of(path, ".tar")) > loose else []
 
 
-def open_packed(source: str | os.PathLike[str], shards: list[Path], request: Request) -> PackedTable:
-    import pyarrow as pa
-
-    path, notes = Path(source).expanduser(), list[str]()
+def open_packed(path: Path, shards: list[Path], request: Request) -> PackedTable:
+    notes = list[str]()
     if not (are_tars := shards[0].suffix.lower() not in (".parquet", ".arrow")):
         common_kinds(column_shards(path, notes))
     header = request.path_column if are_tars else image_columns.image_column(shards[0], request)
@@ -95,28 +92,22 @@ def open_packed(source: str | os.PathLike[str], shards: list[Path], request: Req
         request.the_cache,
         size=lambda shard: shard.stat().st_size // (1 if _is_copied(shard) else 100),
         build=partial(_write_index, are_tars, header),
-        load=_read_index,
+        load=lambda folder: (read_plain(folder), str(folder / image_columns.COPY)),
         pool=tars.indexers if are_tars else ThreadPoolExecutor,
     )
-    parts = [part for part, _ in entries]
-    whole = pa.concat_tables(parts, promote_options="permissive")
+    parts, copies = zip(*entries, strict=True)
+    whole, counts = joined(parts, shards, request), list(map(len, parts))
     places = np.empty(len(whole), PLACE)
-    places["shard"], places["row"] = np.repeat(range(len(parts)), list(map(len, parts))), np.arange(len(whole))
+    places["shard"], places["row"] = np.repeat(range(len(parts)), counts), np.arange(len(whole))
     places["start"], places["size"] = whole[START].to_numpy(), whole[SIZE].to_numpy()
-    holders = [
-        Holder(str(one), copy if _is_copied(one) else None) for one, (_, copy) in zip(shards, entries, strict=True)
-    ]
+    holders = [Holder(str(one), copy if _is_copied(one) else None) for one, copy in zip(shards, copies, strict=True)]
     paths = None if are_tars else _loose_paths(whole[KEY], places, shards[0], request)
     spans = Spans(holders, places, _names(whole[KEY], places["shard"], shards if are_tars else [], notes), paths)
     cells = {name: whole[name] for name in whole.column_names if name not in (KEY, START, SIZE)}
     cells[header := KEY if are_tars else str(header)] = spans.names
-    columns: list[Column] = [
-        _Unread(name, partial(_column, name, values, not are_tars)) for name, values in cells.items()
-    ]
-    for name, values in said_by_paths(path, shards).items():
-        if key_of(name) not in map(key_of, cells):
-            columns.append(_Unread(name, partial(_column, name, pa.chunked_array([values]), True)).at(places["shard"]))
-    table = PackedTable(str(source), columns, places["row"] + 1, notes=notes, spans=spans, header=header)
+    columns: list[Column] = [_Unread(name, partial(column_of, name, values)) for name, values in cells.items()]
+    columns += columns_in_paths(path, shards, counts, [*cells])
+    table = PackedTable(str(path), columns, places["row"] + 1, notes=notes, spans=spans, header=header)
     return _with_images(table, request)
 
 
@@ -127,22 +118,9 @@ def _is_copied(shard: Path) -> bool:
 def _write_index(is_tar: bool, header: Any, shard: Path, folder: Path) -> None:
     import pyarrow as pa
 
-    if is_tar:
-        found = tars.index_of(shard, header).items()
-        index = pa.table(
-            {name: pa.array(cells, None if name in (START, SIZE) else pa.large_string()) for name, cells in found}
-        )
-    else:
-        index = image_columns.index_of(shard, header, folder).combine_chunks()
-    with (folder / INDEX).open("wb") as file, pa.ipc.new_stream(file, index.schema) as writer:
+    index = tars.index_of(shard, header) if is_tar else image_columns.index_of(shard, header, folder).combine_chunks()
+    with (folder / PLAIN).open("wb") as file, pa.ipc.new_stream(file, index.schema) as writer:
         writer.write_table(index)
-
-
-def _read_index(folder: Path) -> tuple[Any, str]:
-    import pyarrow as pa
-
-    with pa.memory_map(str(folder / INDEX)) as file:
-        return pa.ipc.open_stream(file.read_buffer()).read_all(), str(folder / image_columns.COPY)
 
 
 def _loose_paths(paths: Any, places: np.ndarray, shard: Path, request: Request) -> Any:
@@ -182,15 +160,6 @@ def _names(keys: Any, owners: np.ndarray, tars: list[Path], notes: list[str]) ->
     )
     names = pa.array([f"{os.path.relpath(tar, os.path.commonpath(tars))}/" for tar in tars], keys.type)
     return pc.binary_join_element_wise(names.take(owners), keys, pa.scalar("", keys.type))
-
-
-def _column(header: str, values: Any, typed: bool) -> Column:
-    """Equal cells share one string."""
-    import pyarrow as pa
-
-    coded = values.combine_chunks().dictionary_encode("encode")
-    distinct = from_frame(pa.table({header: coded.dictionary}), header).columns[0]
-    return Column(header, distinct.cells[coded.indices.to_numpy()], typed and distinct.typed)
 
 
 def _with_images(table: PackedTable, request: Request) -> Any:

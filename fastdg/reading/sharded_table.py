@@ -1,9 +1,8 @@
 """A table from Parquet or Arrow shards. Each is converted once, into the cache, where large vectors then stay."""
 
-import json
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -14,18 +13,20 @@ from numpy.typing import NDArray
 
 from fastdg._shared._digest import digest
 from fastdg._shared._errors import InputError
-from fastdg.data.cache import Cache
+from fastdg.data.spans import mapped
 from fastdg.reading.cells import Column
 from fastdg.reading.column_files import batches_of, column_shards, said_by_paths, schema_of, unpacked_size
 from fastdg.reading.shards import blamed, once_each, stamp
 from fastdg.reading.table import Table, key_of
-from fastdg.reading.table_files import MOST_CELLS, from_frame
+from fastdg.reading.table_files import MOST_CELLS, from_frame, with_class_names
+from fastdg.reading.task import Request
 from fastdg.reading.vectors import Vectors
 
 VECTORS, BYTES, MOST_AT_ONCE = "lists of numbers", "bytes", 16  # Each conversion takes some 50 MB.
+PLAIN = "plain.arrow"  # in a shard's entry: its columns, but for vectors and images
 
 
-def open_shards(path: Path, cache: Cache | None) -> Table:
+def open_shards(path: Path, request: Request) -> Table:
     """Of a source that `holds_columns`. Columns of bytes are not read."""
     import pyarrow as pa
 
@@ -38,8 +39,8 @@ def open_shards(path: Path, cache: Cache | None) -> Table:
     widths = {name: width for name in headers if kinds[name] == VECTORS and (width := _width(shards, name))}
     converted = once_each(
         shards,
-        digest("columns", headers, widths),
-        cache,
+        digest("columns 2", headers, widths),
+        request.the_cache,
         size=unpacked_size,
         build=partial(_convert, headers, widths),
         load=partial(_load, widths),
@@ -52,20 +53,37 @@ def open_shards(path: Path, cache: Cache | None) -> Table:
             "write its numbers as one column of lists, which may be of any size"
         )
     origin, rows, columns = digest([*map(stamp, shards)]), np.arange(sum(counts)), []
+    others = joined([others for others, _ in converted], shards, request)
     for header in headers:
         if header in widths:
             maps = [arrays[header] for _, arrays in converted]
             dtype = np.result_type(*{one.dtype for one in maps})
             columns.append(Column(header.strip(), Vectors(maps, f"{origin} {header}", rows, dtype)[:]))
         else:
-            pieces = [others.select([header]) for others, _ in converted]
-            columns.append(column_of(header, pa.concat_tables(pieces, promote_options="permissive")[0]))
-    for header, values in said_by_paths(path, shards).items():
-        if key_of(header) not in map(key_of, headers):
-            columns.append(column_of(header, pa.chunked_array([values])).at(np.repeat(range(len(shards)), counts)))
+            columns.append(column_of(header, others[header]))
+    columns += columns_in_paths(path, shards, counts, headers)
+    del others
     pa.default_memory_pool().release_unused()
     starts = dict(zip(np.cumsum([0, *counts]).tolist(), map(str, shards), strict=False))
     return Table(path.name, columns, rows + 1, notes=notes, shards=starts)
+
+
+def joined(parts: Sequence[Any], shards: list[Path], request: Request) -> Any:
+    """One Arrow table of what `read_plain` gave for each shard."""
+    import pyarrow as pa
+
+    if not request.class_numbers:
+        parts = [with_class_names(part, shard) for part, shard in zip(parts, shards, strict=True)]
+    return pa.concat_tables(parts, promote_options="permissive")
+
+
+def columns_in_paths(path: Path, shards: list[Path], counts: list[int], headers: list[str]) -> list[Column]:
+    """For shards of so many rows. The `headers` within the shards come first."""
+    import pyarrow as pa
+
+    said = said_by_paths(path, shards).items()
+    each = [column_of(h, pa.chunked_array([values])) for h, values in said if key_of(h) not in map(key_of, headers)]
+    return [Column(one.header, one.cells.repeat(counts), one.typed) for one in each]
 
 
 def column_of(header: str, values: Any) -> Column:
@@ -90,13 +108,9 @@ def _kind(of: Any) -> str | None:
         return "numbers"
     if types.is_string(of) or types.is_large_string(of):
         return "strings"
-    return (
-        BYTES
-        if re.search("binary|bytes: ", str(of))
-        else None
-        if types.is_null(of)
-        else re.sub(r"\[[mun]?s", "[", str(of))
-    )
+    if re.search("binary|bytes: ", str(of)):
+        return BYTES
+    return None if types.is_null(of) else re.sub(r"\[[mun]?s", "[", str(of))
 
 
 def common_kinds(shards: list[Path]) -> dict[str, str | None]:
@@ -135,14 +149,13 @@ def _convert(headers: list[str], widths: dict[str, int], shard: Path, folder: Pa
     import pyarrow as pa
 
     schema, others = schema_of(shard), [header for header in headers if header not in widths]
-    plain = plain_columns(schema, others)
     dtypes = {header: _dtype(schema.field(header).type) for header in widths}
     with ExitStack() as stack:
         files = [stack.enter_context((folder / f"{n}.{dtypes[h]}").open("wb")) for n, h in enumerate(widths)]
-        sink = stack.enter_context((folder / "others.arrow").open("wb"))
-        writer = stack.enter_context(pa.ipc.new_stream(sink, plain(schema.empty_table()).schema))
+        sink = stack.enter_context((folder / PLAIN).open("wb"))
+        writer = stack.enter_context(pa.ipc.new_stream(sink, plain(schema.empty_table(), others, schema).schema))
         for batch in batches_of(shard, headers):
-            writer.write(plain(batch))
+            writer.write(plain(batch, others, schema))
             for file, (header, width) in zip(files, widths.items(), strict=True):
                 if wrong := _lengths(lists := batch[header]) - {width}:
                     raise InputError(
@@ -156,23 +169,20 @@ def _convert(headers: list[str], widths: dict[str, int], shard: Path, folder: Pa
                 file.write(block.data)
 
 
-def plain_columns(schema: Any, headers: list[str]) -> Callable[[Any], Any]:
-    """What makes a table of these columns of a batch, with the names of its classes."""
+def plain(batch: Any, headers: list[str], schema: Any) -> Any:
+    """An Arrow table of these columns, without their dictionaries, which differ between shards."""
     import pyarrow as pa
 
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    classes = {name: one["names"] for name, one in features.items() if isinstance(one, dict) and "names" in one}
-    return lambda batch: pa.table({header: _plain(batch[header], classes.get(header)) for header in headers})
+    def decoded(values: Any) -> Any:
+        return values.cast(values.type.value_type) if pa.types.is_dictionary(values.type) else values
+
+    return pa.table({header: decoded(batch[header]) for header in headers}, metadata=schema.metadata)
 
 
-def _plain(values: Any, classes: list[str] | None) -> Any:
-    """`datasets` numbers its classes, and has -1 for none."""
+def read_plain(folder: Path) -> Any:
     import pyarrow as pa
-    from pyarrow import compute
 
-    if classes and pa.types.is_integer(values.type):
-        return pa.array(classes).take(compute.if_else(compute.less(values, 0), None, values))
-    return values.cast(values.type.value_type) if pa.types.is_dictionary(values.type) else values
+    return pa.ipc.open_stream(mapped(folder / PLAIN)).read_all()
 
 
 def _dtype(lists: Any) -> str:
@@ -182,18 +192,11 @@ def _dtype(lists: Any) -> str:
 
 
 def _load(widths: dict[str, int], folder: Path) -> tuple[Any, dict[str, NDArray[Any]]]:
-    """Arrow's maps keep no file open, of which a process may have only so many."""
-    import pyarrow as pa
-
-    def mapped(file: Path) -> Any:
-        with pa.memory_map(str(file)) as opened:
-            return opened.read_buffer()
-
     arrays = {}
     for place, (header, width) in enumerate(widths.items()):
         (file,) = folder.glob(f"{place}.*")
         arrays[header] = np.frombuffer(mapped(file), file.suffix[1:]).reshape(-1, width)
-    others = pa.ipc.open_stream(mapped(folder / "others.arrow")).read_all()
+    others = read_plain(folder)
     if len({*map(len, arrays.values()), *map(len, others.columns)}) > 1:
         raise EOFError
     return others, arrays

@@ -19,6 +19,7 @@ from tqdm.auto import tqdm
 from fastdg._shared._digest import digest
 from fastdg._shared._errors import InputError
 from fastdg.data.cache import Cache, in_words
+from fastdg.data.workers import usable_cores
 
 T = TypeVar("T")
 
@@ -75,8 +76,7 @@ def once_each(
     try:
         if missing:
             cache.make_room(needed)
-            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-            with pool(min(cores, len(missing), most_at_once or cores)) as workers:
+            with pool(min(usable_cores(), len(missing), most_at_once or len(missing))) as workers:
                 done = workers.map(partial(_unless_in_hand, cache, build), missing, map(names.get, missing))
                 list(tqdm(done, "indexing shards", len(missing), leave=False, disable=None, delay=0.5))
         return [cache.require(names[one], size=0, build=partial(_blamed, build, one), load=load) for one in shards]

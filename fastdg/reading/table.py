@@ -100,6 +100,18 @@ class Table:
             "two ways; give the file's decimal mark with --decimal"
         )
 
+    def currency_of(self, column: Column, trained_on: str = "") -> str:
+        """The only one that its amounts are written in, or "" if they name none."""
+        found = column.currencies
+        usual = trained_on or next(iter(found), "")
+        if (row := next((row for currency, row in found.items() if currency != usual), None)) is not None:
+            other = "training" if trained_on else self.where(found[usual])
+            raise InputError(
+                f"{self.where(row)} has {column.cells[row][:40]!r} for {column.header!r}, where {other} has {usual}; "
+                "convert the column to one currency, or train with --mix-currencies to read all as one unit"
+            )
+        return usual
+
     @cached_property
     def leaning(self) -> int:
         """Positive if more of its columns show a decimal comma than a point."""

@@ -24,6 +24,7 @@ from fastdg.reading.cells import Column, as_cell
 from fastdg.reading.folders import is_litter
 from fastdg.reading.shards import blamed
 from fastdg.reading.table import Table, key_of
+from fastdg.reading.task import Request
 from fastdg.reading.textfiles import MOST_BYTES, decoded, first_lines, require_size
 from fastdg.reading.workbooks import read_sheets
 
@@ -75,28 +76,22 @@ def is_table(path: Path) -> bool:
     return not is_list and any(delimiter in line for line in lines[:TITLE_ROWS] for delimiter in DELIMITERS)
 
 
-def open_table(
-    path: Path, wanted: Collection[str], encoding: str | None, spelled: Collection[str] | None = None
-) -> Table:
+def open_table(path: Path, wanted: Collection[str], request: Request, spelled: Collection[str] | None = None) -> Table:
     """The `wanted` headers help to find the header's row, the delimiter and a workbook's sheet.
 
     With `spelled`, only the columns that it names need keep the spelling of their numbers.
     """
     keys, notes = set(map(key_of, wanted)), list[str]()
     suffix, contents = _unpacked(path)
-    text = "" if suffix in (*WORKBOOK_SUFFIXES, ".parquet") else decoded(contents, path, notes, encoding)
+    text = "" if suffix in (*WORKBOOK_SUFFIXES, ".parquet") else decoded(contents, path, notes, request.encoding)
     if suffix in (*TEXT_SUFFIXES, ".txt"):
         table = _from_text(path, text, keys, None if spelled is None else set(map(key_of, spelled)))
     elif suffix in WORKBOOK_SUFFIXES:
         table = _from_workbook(path, contents, keys)
     else:
         with blamed_on(f"cannot read {path}", ValueError, TypeError, OSError, RecursionError):
-            table = from_frame(
-                _from_parquet(path.stem if path.suffix.lower() in COMPRESSIONS else path.name, contents)
-                if suffix == ".parquet"
-                else _records(text),
-                path.name,
-            )
+            rows = _from_parquet(path, contents, request) if suffix == ".parquet" else _records(text)
+            table = from_frame(rows, path.name)
     table.notes += notes
     return table
 
@@ -149,11 +144,8 @@ def _column(header: str, values: Any) -> Column:
     if (kinds := set(map(type, cells[~gaps]))) == {Decimal} and any(cell % 1 for cell in map(float, cells[~gaps])):
         return Column(header, cells.astype(np.float64))
     has_codes = kinds == {int} and max(map(abs, cells[~gaps])) >= 2**53  # A float would lose their last digits.
-    if (
-        all(issubclass(kind, Real) and kind is not bool for kind in kinds)
-        and values.dtype != "category"
-        and not has_codes
-    ):
+    are_numbers = all(issubclass(kind, Real) and kind is not bool for kind in kinds)
+    if are_numbers and values.dtype != "category" and not has_codes:
         return Column(header, cells.astype(np.float64 if gaps.any() else np.array(cells.tolist()).dtype))
     if kinds and kinds <= {list, tuple, np.ndarray}:
         with suppress(ValueError, TypeError):  # Lists of several lengths stay lists.
@@ -177,16 +169,31 @@ def _records(text: str) -> list[dict[str, Any]]:
     return records
 
 
-def _from_parquet(name: str, contents: bytes) -> Any:
+def _from_parquet(path: Path, contents: bytes, request: Request) -> Any:
     from pyarrow import parquet
 
-    with blamed(Path(name)):
-        about = parquet.read_metadata(io.BytesIO(contents))
-    if about.num_rows * about.num_columns > MOST_CELLS:
-        raise InputError(f"it has {about.num_rows * about.num_columns:,} cells, and the limit is {MOST_CELLS:,}")
-    with blamed(Path(name)):
-        table = parquet.read_table(io.BytesIO(contents))
-    return table.to_pandas(integer_object_nulls=True)
+    name = Path(path.stem if path.suffix.lower() in COMPRESSIONS else path.name)
+    with blamed(name):
+        file = parquet.ParquetFile(io.BytesIO(contents))
+        if (cells := file.metadata.num_rows * file.metadata.num_columns) > MOST_CELLS:
+            raise InputError(f"it has {cells:,} cells, and the limit is {MOST_CELLS:,}")
+        rows = file.read()
+    return (rows if request.class_numbers else with_class_names(rows, name)).to_pandas(integer_object_nulls=True)
+
+
+def with_class_names(rows: Any, file: Path) -> Any:
+    """Of an Arrow table. Hugging Face `datasets` numbers the classes of a ClassLabel, and has -1 for none."""
+    import pyarrow as pa
+    from pyarrow import compute
+
+    with blamed(file):
+        about = json.loads((rows.schema.metadata or {}).get(b"huggingface", "{}"))
+        for header, feature in about.get("info", {}).get("features", {}).items():
+            names, place = isinstance(feature, dict) and feature.get("names"), rows.schema.get_field_index(header)
+            if names and place >= 0 and pa.types.is_integer(rows[place].type):
+                numbers = compute.if_else(compute.less(rows[place], 0), None, rows[place])
+                rows = rows.set_column(place, header, pa.array(names).take(numbers))
+    return rows
 
 
 def _from_text(path: Path, text: str, keys: set[str], spelled: set[str] | None) -> Table:

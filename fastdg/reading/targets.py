@@ -44,6 +44,8 @@ def targets_of(
         raise InputError(f"--class-map does not apply to {objective}")
     columns, regression = [], objective.has_units
     for header, own in zip(headers, cells, strict=True):
+        if not request.mix_currencies:
+            table.currency_of(table[header])
         columns.append(values := own.numbers if regression else own.with_flags())
         wrong = np.where(np.isnan(values), own.words != "", not regression and (values != 0) & (values != 1))
         if wrong.any():

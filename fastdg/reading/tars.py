@@ -24,8 +24,10 @@ MOST_BYTES = 1 << 24  # of a file beside an image
 Members = dict[str, tuple[int, int]]  # of a sample: the start and the size of each, by its extension
 
 
-def index_of(shard: Path, field: str | None) -> dict[str, list[Any]]:
-    """By column. `field` is the images' extension, where a sample has several. One with no image has a size of 0."""
+def index_of(shard: Path, field: str | None) -> Any:
+    """An Arrow table. `field` is the images' extension, where a sample has several. One with none has a size of 0."""
+    import pyarrow as pa
+
     rows = []
     with shard.open("rb") as file:
         if file.read(8).startswith(COMPRESSED):
@@ -36,7 +38,8 @@ def index_of(shard: Path, field: str | None) -> dict[str, list[Any]]:
                 rows.append(cells | {KEY: key, START: start, SIZE: size})
     if not any(row[SIZE] for row in rows):
         raise InputError(f"{shard} holds no image named KEY.{field or 'jpg or the like'}; move it away")
-    return {header: [row.get(header) for row in rows] for header in dict.fromkeys(h for row in rows for h in row)}
+    types = {header: pa.large_string() for row in rows for header in row} | {START: pa.int64(), SIZE: pa.int64()}
+    return pa.Table.from_pylist(rows, pa.schema(types))
 
 
 def _samples(file: IO[bytes], shard: Path) -> dict[str, Members]:

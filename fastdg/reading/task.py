@@ -1,10 +1,11 @@
 """What every reader is asked, and the parts into which it divides its samples."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -71,6 +72,8 @@ class Request:
         "typed", "basic finds roles by header alone, and takes only numbers and 100 categories, or one named text"
     )
     clip_numbers: bool = setting(False, "keep numbers near their training range, and count logarithms from zero")
+    mix_currencies: bool = setting(False, "read amounts in several currencies as if they were in one")
+    class_numbers: bool = setting(False, "read a Hugging Face ClassLabel as its numbers, and not as its names")
     day_first: bool | None = setting(None, "whether 01/02/2024 is in February (default: as its column shows)")
     encoding: str | None = setting(None, "of a table or a list, such as cp1252 (default: UTF-8, or as detected)")
     objective: Literal["classification", "regression", "multilabel"] | None = setting(None, "(default: by the labels)")
@@ -82,6 +85,7 @@ class Request:
     skip_bad_molecules: bool = setting(False, "leave out, and count, SMILES that do not parse")
     image_size: int | None = setting(None, "side that images are resized to (default: the backbone's own)", at_least=1)
     augment: bool = setting(True, "crop, flip and recolour image files in training")
+    crop_long_images: bool = setting(False, "keep the backbone's square crop even where most images are long")
     full_decode: bool = setting(False, "decode each image file whole each time, and keep no smaller copy")
     plain_preprocessing: bool = setting(
         False, "of all that a backbone's makers prescribe, follow only the size, the mean and the deviation"
@@ -101,6 +105,10 @@ class Request:
         for role, names in (("training", self.train_domains), ("test", self.test_domains)):
             if both := set(map(str, self.val_domains or ())) & set(map(str, names or ())):
                 raise InputError(f"{min(both)!r} is both a validation and a {role} domain")
+
+    @property
+    def path(self) -> Path:
+        return Path(self.source).expanduser()
 
     @property
     def folder(self) -> Path | None:
@@ -144,11 +152,15 @@ class Task:
     def parts(self) -> dict[str, DomainDataset]:
         return {name: part for name, part in (("train", self.train), ("val", self.val), ("test", self.test)) if part}
 
+    def is_used(self) -> Tensor:
+        """For each item of `x`, whether some part has it."""
+        return torch.stack([part.as_mask() for part in self.parts().values()]).any(0)
+
     def parts_with_inputs_of(self, other: DomainDataset) -> dict[str, Any]:
         """Each part in the form that `other` has, and without the samples that it lacks."""
         result: dict[str, Any] = {"val": None}
         for name, part in ({"test": self.test} | self.parts()).items():
-            result[name] = part.subset(torch.isin(part.positions, other.positions)).with_inputs_of(other)
+            result[name] = part.subset(other.as_mask()[part.positions]).with_inputs_of(other)
         return result | {"val": result["val"] or None}
 
 
@@ -166,11 +178,14 @@ def split_code(name: object) -> int:
     return code
 
 
-def divide(data: DomainDataset, splits: Iterable[int] | None, request: Request, **rest: Any) -> Task:
-    """With test domains, all of each is the test set. Without, the data's own test split is."""
+def divide(data: DomainDataset, splits: Any, request: Request, **rest: Any) -> Task:
+    """With test domains, all of each is the test set. Without, the data's own test split is.
+
+    `splits` has each sample's TRAIN, VAL or TEST, or is None.
+    """
     if isinstance(data.x, ImageFiles):
         data.names = data.x.paths
-    codes = torch.zeros(len(data), dtype=torch.int64) if splits is None else torch.tensor(list(splits))
+    codes = torch.full((len(data),), TRAIN, dtype=torch.int8) if splits is None else torch.as_tensor(splits)
     notes = [*rest.pop("notes", []), *_gaps(data)]
     present = data.present_domains()
     train_domains, test_domains = choose_domains(present, request.test_domains or [], request.train_domains)
@@ -195,7 +210,7 @@ def divide(data: DomainDataset, splits: Iterable[int] | None, request: Request, 
 def _gaps(data: DomainDataset, most: int = 8) -> list[str]:
     if not data.goal.has_classes:
         return []
-    pairs = (data.domains * len(data.classes) + data.labels).unique()
+    pairs = torch.from_numpy(np.unique((data.domains * len(data.classes)).add_(data.labels).numpy()))
     counts = (pairs // len(data.classes)).bincount()
     lacking = ((counts > 0) & (counts < len(data.classes))).nonzero()[:, 0].tolist()
     notes = []

@@ -123,7 +123,7 @@ def read_wilds(source: str, request: Request) -> Task:
         data.classes = list(range(dataset.n_classes))
     notes = [f"{(~used).sum()} samples of splits other than train, val and test are not used"] * (not used.all())
     data = data.subset(torch.from_numpy(used[rows]))
-    return divide(data, splits[used].tolist(), request, kind=about.inputs, notes=notes)
+    return divide(data, splits[used], request, kind=about.inputs, notes=notes)
 
 
 def _inputs(dataset: Any, about: WildsSet) -> tuple[Any, Any]:

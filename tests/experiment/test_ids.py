@@ -81,6 +81,31 @@ def test_many_rows_are_searched_in_cells(rng, monkeypatch):
     assert_together(as_read(frame), who)
 
 
+def reviews(rng, who, alphabet="abcdefghijklmnopqrstuvwxyz", space=" "):
+    """Each is its author's sentence of twelve words, with one word put in."""
+    words = ["".join(letters) for letters in rng.choice([*alphabet], (500, 5))]
+    sentences = rng.choice(words, (who.max() + 1, 12))
+    texts = [space.join(np.insert(sentences[one], rng.integers(13), rng.choice(words))) for one in who]
+    return pd.DataFrame({"review": texts, "domain": np.arange(len(who)) // 7 % 3, "label": who % 2})
+
+
+@pytest.mark.parametrize("script", [{}, {"alphabet": [*map(chr, range(0x4E00, 0x4F00))], "space": ""}])
+def test_near_copies_of_texts_stay_together(rng, script):
+    who = rng.permutation(np.repeat(np.arange(60), 4))
+    assert_together(as_read(frame := reviews(rng, who, **script)), who)
+    task = as_read(frame, test_domains=[2])
+    is_seen = np.isin(who[task.test.positions], who[task.train.positions])
+    assert np.array_equal(torch.isin(task.test.units, task.train.units), is_seen)
+    assert as_read(frame, find_ids="header").train.units is None
+
+
+def test_ordinary_texts_and_those_of_one_template_are_not_glued(rng):
+    frame = reviews(rng, np.arange(300))
+    assert as_read(frame).train.units is None
+    filled = [f"The patient was seen in the clinic today, and reported {text[:11]}." for text in frame.review]
+    assert as_read(frame.assign(review=filled)).train.units is None
+
+
 ORDINARY = {
     "few levels": lambda rng, t: rng.integers(4, size=(len(t), 4)),
     "whole numbers": lambda rng, t: rng.integers([12, 60], size=(len(t), 2)),

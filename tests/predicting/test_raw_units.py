@@ -166,7 +166,7 @@ def test_the_manual_reads_what_predict_reads():
     predictor = trained(old.assign(label=days.year / 20 + days.hour + cost + old["wait"].dt.seconds / 3000))
     new = old[:8].assign(kind=["mCkAy ", "3.00", None, "new"] * 2).rename(columns={"wait": "Wait"})
     new["born"] = ["14/08/52", "1999-02-03", "9 Aug 2003", "2001-05-06T23:00+10:00", None, "Aug 9, 1983", "?", born[1]]
-    new["cost"] = ["-$1,250.40", "($1,250.40)", "5.20-", "₹500", "12,345", "<5", "inf", "EUR 7"]
+    new["cost"] = ["-$1,250.40", "($1,250.40)", "5.20-", "$500", "12,345", "<5", "inf", "USD 7"]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         np.testing.assert_allclose(exported(predictor, new)[:, 0], predictor.predict(new)["label"], rtol=0, atol=1e-4)

@@ -10,9 +10,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 from pyarrow import parquet
 
 import fastdg
+from fastdg import migrations
 from fastdg._shared._errors import InputError
 from fastdg.data.cache import Cache
 from fastdg.reading import column_files, sharded_table, vectors
@@ -132,6 +134,50 @@ def test_what_datasets_saved_has_its_splits_and_class_names():
     assert [len(part) for part in (task.train, task.val, task.test)] == [60, 60, 60]
     assert [task.train.classes[label] for label in task.train.labels[:2]] == ["well", "ill"]
     assert len(fastdg.read_data("saved/test").train) == 60
+
+
+def with_class_labels():
+    features = {"label": {"names": ["well", "ill"]}, "ward": {"names": ["upper", "lower", "day"]}}
+    table = rows().append_column("ward", pa.array(np.arange(240) % 4 - 1))
+    return table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
+
+
+def test_a_class_label_gives_its_names_whatever_the_size():
+    parquet.write_table(table := with_class_labels(), "t.parquet"), write_shards(table)
+    for source in ("t.parquet", "shards"):
+        named, numbered = (read(Request(source=source, class_numbers=kept)).train for kept in (False, True))
+        assert (named.classes, named.x["ward"].texts()[:3]) == (["ill", "well"], ["", "upper", "lower"])
+        assert (numbered.classes, numbered.x["ward"].texts()[:3]) == ([0, 1], ["-1", "0", "1"])
+
+
+def test_an_older_run_keeps_the_numbers_of_its_class_labels():
+    parquet.write_table(table := with_class_labels(), "t.parquet")
+    parquet.write_table(table.replace_schema_metadata(), "bare.parquet")
+    run("train --data t.parquet --learner linear --find-ids header --clip-numbers --class-numbers --out run")
+    config = Path("run/config.yaml")
+    lines = [line for line in config.read_text().splitlines()[1:] if "class_numbers" not in line]
+    config.write_text("\n".join(["format_version: 2", *lines]))
+    assert predicted("run t.parquet --probabilities").equals(predicted("run bare.parquet --probabilities"))
+    parquet.write_table(table[:60], "new.parquet")
+    assert "60 with a label" in run("adapt run new.parquet --out adapted").out
+    older = {"format_version": 2, "preprocessing": {"kind": "table", "columns": []}}
+    assert migrations.model(older, {})[0]["preprocessing"]["class_numbers"]
+
+
+def test_reading_takes_some_100_bytes_a_sample(monkeypatch):
+    for module in (vectors, column_files):
+        monkeypatch.setattr(module, "MOST_IN_MEMORY", 1 << 12)
+        monkeypatch.setattr(module, "BLOCK", 1 << 12)
+    write_shards(rows(count := 60_000).drop_columns("age"))
+    read(Request(source="shards"))
+    tracemalloc.start()
+    try:
+        task = read(Request(source="shards"))
+        assert tracemalloc.get_traced_memory()[1] < 120 * count
+    finally:
+        tracemalloc.stop()
+    whole = task.train.subset(torch.ones(count, dtype=torch.bool))  # tracemalloc does not see torch's copies.
+    assert whole.positions.data_ptr() == task.train.positions.data_ptr()
 
 
 def test_files_that_are_named_for_splits_are_those_splits():

@@ -12,6 +12,7 @@ from commands import refused
 
 import fastdg
 from fastdg import migrations
+from fastdg._shared._errors import InputError
 from fastdg.encoding.encoder import Context, state_of
 from fastdg.encoding.kinds import restored
 from fastdg.reading.cells import number_in
@@ -63,8 +64,28 @@ def test_amounts_in_either_locale():
 def test_a_ledger_and_a_laboratory_are_numbers_in_training_and_later():
     expected = NUMBERS | {"<5": 5, "> 1,000": 1000, "≤0.1": 0.1}
     frame_of(np.resize([*expected], ROWS)).to_csv("t.csv", index=False)
-    np.testing.assert_array_equal(values(encoder_of("t.csv"), "t.csv"), np.resize([*expected.values()], ROWS))
+    encoder = encoder_of("t.csv", mix_currencies=True)
+    np.testing.assert_array_equal(values(encoder, "t.csv"), np.resize([*expected.values()], ROWS))
     assert encoder_of(frame_of(np.resize(["<30", ">30", "NO"], ROWS))).in_words()["c"].startswith("3 categories")
+
+
+def test_another_currency_is_refused_in_training_and_later():
+    spellings = np.resize(["${}", "(USD {})", "{}", "US${}", "{} $", "EUR"], ROWS)  # The last is a word, and no amount.
+    dollars = [spelling.format(row + 0.5) for row, spelling in enumerate(spellings)]
+    frame_of([*dollars[:-1], "7 EUR"]).to_csv("t.csv", index=False)
+    with pytest.raises(InputError, match=r"line 91 .* '7 EUR' for 'c', where line 2 .* has \$; .* --mix-currencies"):
+        encoder_of("t.csv")
+    with pytest.raises(InputError, match="'7 EUR' for 'c'"):
+        encoder_of("t.csv", label_column="c", objective="regression", missing_values=["EUR"])
+    encoder = encoder_of(frame_of(dollars))
+    assert values(encoder, ["2", "USD 3"]).tolist() == [2, 3]
+    for cell in ("€2", "2 EUR", "CA$2", "2 kr"):
+        with pytest.raises(InputError, match=r"where training has \$; convert"):
+            values(encoder, [cell])
+    assert values(encoder_of(frame_of(np.arange(ROWS) / 7)), ["€2", "3 EUR"]).tolist() == [2, 3]
+    older = state_of(encoder)
+    del older["columns"][0]["currency"]
+    assert values(restored(older), ["€2", "$3"]).tolist() == [2, 3]
 
 
 def test_precise_numbers_with_decimal_commas():
@@ -186,7 +207,7 @@ def test_a_merged_cell_of_an_ods_fills_its_rows():
             ("", [twice]),
         ]
     )
-    assert open_table(Path("t.ods"), ["c"], None)["c"].texts() == ["north", "north", "south", "south", ""]
+    assert open_table(Path("t.ods"), ["c"], Request())["c"].texts() == ["north", "north", "south", "south", ""]
 
 
 @pytest.mark.parametrize("absurd", [1e15, -1e15])
