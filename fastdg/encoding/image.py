@@ -1,5 +1,6 @@
 """Image files."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastdg._shared._errors import InputError
 from fastdg._shared._random import generator_for
 from fastdg.data.dataset import DomainDataset
 from fastdg.data.depth import SIXTEEN_BITS, in_levels, range_of, spread
@@ -20,8 +22,9 @@ from fastdg.models.backbones import about
 from fastdg.reading.task import Task
 
 USUAL_SIZE, MARGIN = 224, 256 / 224
-FITTED_ON, CHECKED = 512, 16  # images, evenly spread, whose depth and range are looked at
+FITTED_ON, CHECKED = 512, 16  # images, evenly spread, whose depth, range and shape are looked at
 FEW_LEVELS = 16  # of the 256
+LONG = 2  # times its width; a square crop keeps at most half of such an image
 
 
 @dataclass(kw_only=True)
@@ -67,7 +70,17 @@ class ImageEncoder(ArrayEncoder):
         if found := range_of(images.deep_values(spread(rows, FITTED_ON))):
             encoder.pixel_range = found
             context.notes.append(f"in images of over 8 bits, {found[0]:g} is black and {found[1]:g} is white")
+        if encoder.keeps_shape and not context.request.crop_long_images and encoder._are_long(images, rows):
+            context.notes.append("most images are long, so each is squeezed whole into the square, and not cropped")
+            return replace(encoder, keeps_shape=False, zoom=1.0)
         return encoder
+
+    def _are_long(self, images: ImageFiles, rows: np.ndarray) -> bool:
+        sizes = []
+        for row in spread(rows, CHECKED):
+            with suppress(InputError):  # A damaged one is named later, when all are decoded.
+                sizes.append(images.decode(row, 1, self.pixel_range).size)
+        return sum(max(size) >= LONG * min(size) for size in sizes) > len(sizes) / 2
 
     def unaugmented(self) -> "ImageEncoder":
         """With one resize, straight to `size`."""

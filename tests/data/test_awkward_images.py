@@ -5,6 +5,7 @@ import struct
 import zlib
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pytest
 import torch
@@ -109,6 +110,8 @@ def write_awkward():
     Image.fromarray(noise(20, 33, 2)).save("new/grey_and_transparent.png")
     Image.fromarray(noise(21, 30, below=5000, dtype=np.uint16)).save("new/deep.png", exif=exif)
     save(noise(21, 30, below=5000, dtype=np.float32), "new/floats.tif")
+    save(noise(16, 16, 3, below=5000, dtype=np.uint16), "new/deep_colours.png")
+    imagecodecs.imwrite("new/deep_and_transparent.png", noise(16, 16, 4, below=1 << 16, dtype=np.uint16))
     for height, width in ((1, 1), (3, 200), (16, 16), (700, 5)):
         Image.fromarray(noise(height, width, 3)).save(f"new/{height}x{width}.png")
 
@@ -130,8 +133,6 @@ def test_the_manuals_snippet_answers_as_predict_does():
         assert torch.equal(framed(torch.from_numpy(x)), pixels), file
         logits, _ = snippet["session"].run(None, {"x": x})
         np.testing.assert_allclose(logits, model(pixels).detach(), atol=1e-5, err_msg=file.name)
-    save(values := noise(16, 16, 3, below=5000, dtype=np.uint16), "colours.png")
-    assert np.array_equal(snippet["in_8_bits"](values), decode("colours.png", None, snippet["steps"]["pixel_range"]))
 
 
 @pytest.mark.parametrize("resample", FILTERS)

@@ -10,7 +10,7 @@ import timm
 import torch
 import torch.nn.functional as F
 import transformers
-from commands import refused, run
+from commands import refused, run, stored
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -61,6 +61,20 @@ def test_an_image_gets_the_features_of_the_makers_processor(name, photos):
     processor = transformers.AutoImageProcessor.from_pretrained("vit")
     expected = model(**processor(photos, return_tensors="pt")).last_hidden_state[:, 0].detach()
     np.testing.assert_allclose(embedded("d", "hf:vit"), expected, atol=0.02)
+
+
+@pytest.mark.parametrize(("flag", "keeps_ends"), [("", True), ("--crop-long-images", False)])
+def test_long_images_keep_their_ends(flag, keeps_ends):
+    transformers.ViTModel(transformers.ViTConfig(**TINY, image_size=24, patch_size=8)).save_pretrained("vit")
+    transformers.BitImageProcessor(**PROCESSORS["Bit"]).save_pretrained("vit")
+    for domain, label, number in np.ndindex(3, 2, 5):
+        pixels = np.random.default_rng([domain, number]).integers(256, size=(24, 96, 3), dtype=np.uint8)
+        pixels[:, :24] = 255 * label
+        Path(f"d/{domain}/{label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(f"d/{domain}/{label}/{number}.png")
+    run(f"train --data d --test-domains 2 --backbone hf:vit --learner linear --out run {flag}")
+    assert stored("run/results.json")["test_accuracy"] == (1 if keeps_ends else 0.5)
+    assert fastdg.Predictor.load("run").encoder.inputs.keeps_shape != keeps_ends
 
 
 @pytest.mark.parametrize("name", ["resnet18.a1_in1k", "vit_tiny_patch16_384", "efficientnet_b0.ra_in1k"])
@@ -137,6 +151,15 @@ def test_its_processing_kwargs_are_followed(given, meant):
     torch.testing.assert_close(encoder.eval()(tokens), torch.stack([hidden(text, **meant).mean(0) for text in texts]))
     exported = pytest.importorskip("tokenizers").Tokenizer.from_str(json.dumps(encoder.collate.as_json()))
     assert [one.ids for one in exported.encode_batch(texts)] == tokens["input_ids"].tolist()
+
+
+def test_a_tokeniser_that_would_pad_on_the_left_does_not(monkeypatch):
+    hidden = save_sentence_model({"pooling_mode": "mean"})
+    monkeypatch.setattr(transformers.BertTokenizer, "padding_side", "left")
+    encoder = text_encoder("st").eval()
+    torch.testing.assert_close(encoder(tokens := encoder.collate(TEXTS))[0], hidden(TEXTS[0]).mean(0))
+    exported = pytest.importorskip("tokenizers").Tokenizer.from_str(json.dumps(encoder.collate.as_json()))
+    assert [one.ids for one in exported.encode_batch(TEXTS)] == tokens["input_ids"].tolist()
 
 
 def test_processing_kwargs_that_cannot_be_followed_are_refused():
