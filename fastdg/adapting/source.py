@@ -69,7 +69,7 @@ def as_the_model_saw(task: Encoded, own: Encoder) -> Encoded:
     if state_of(own := own.in_place_of(task.encoder)) == state_of(task.encoder):
         return task
     prepared = own.prepare(task.prepared.with_inputs_of(task.raw.train), replace(task.context, notes=[], skipped={}))
-    return replace(task, encoder=own, prepared=prepared, **task.parts_with_inputs_of(prepared))
+    return replace(task, encoder=own, prepared=prepared, **task.parts_with_inputs_of(own.embed(prepared, task.context)))
 
 
 @dataclass

@@ -78,9 +78,6 @@ class ArrayEncoder(Encoder):
         """Of one sample."""
         return super().preprocess([inputs], context)[0]
 
-    def in_place_of(self, fresh: Encoder) -> Encoder:
-        return self
-
     def graph(self, model: nn.Module, normalisation: dict[str, Any], source: Any) -> Exportable:
         graph, context = super().graph(model, normalisation, source), Context(later=True)
         with suppress(InputError, OSError):  # It cannot be read as the training data was.

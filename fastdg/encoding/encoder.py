@@ -42,8 +42,7 @@ class Encoder:
     """A dataclass of plain values, which are all that was decided in `fit`. Nothing is decided afterwards."""
 
     kind: ClassVar[str]
-    usual_model: ClassVar[dict[str, Any]] = {}  # where no backbone is named
-    searched_backbones: ClassVar[tuple[str, ...]] = ()  # that a search tries frozen, from the cheapest
+    searched_backbones: ClassVar[tuple[str, ...]] = ()  # that a search tries frozen; the first, the cheapest, is usual
     depends_on_rows: ClassVar[bool] = False  # If so, each fold of a search fits it again.
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
@@ -86,7 +85,7 @@ class Encoder:
 
     def in_place_of(self, fresh: "Encoder") -> "Encoder":
         """For a stored model's own training rows, to which `fresh` has just been fitted: the one to encode them by."""
-        return fresh
+        return self
 
     def of_inputs(self) -> "Encoder":
         """The one that `prepare`s the raw inputs."""

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +30,6 @@ LONG = 2  # times its width; a square crop keeps at most half of such an image
 @dataclass(kw_only=True)
 class ImageEncoder(ArrayEncoder):
     kind = "image"
-    usual_model: ClassVar[dict[str, Any]] = {"backbone": "resnet18.a1_in1k"}
     searched_backbones = ("resnet18.a1_in1k", "hf:facebook/dinov2-small", "hf:google/siglip-base-patch16-224")
 
     size: int
@@ -108,9 +107,6 @@ class ImageEncoder(ArrayEncoder):
                 f"images of over 8 bits have values from {found[0]:g} to {found[1]:g}, and will look flat: "
                 f"to this model {black:g} is black and {white:g} is white"
             )
-
-    def in_place_of(self, fresh: Encoder) -> Encoder:
-        return fresh
 
     def for_export(self) -> dict[str, Any]:
         steps = {"any_size": True, "draft_size": self.draft_size, "pixel_range": self.pixel_range or SIXTEEN_BITS}

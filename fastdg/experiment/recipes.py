@@ -49,10 +49,8 @@ def before_encoding(experiment: S, task: Task) -> S:
     encoder = ENCODERS[task.kind]
     if task.kind in ("text", "table"):
         experiment = _for_text(experiment, task)
-    if encoder.usual_model and not experiment.model.backbone:
-        experiment = experiment.updated(
-            model=encoder.usual_model | dict(experiment.model) | {"backbone": encoder.usual_model["backbone"]}
-        )
+    if encoder.searched_backbones and not experiment.model.backbone:
+        experiment = experiment.updated(model={"backbone": encoder.searched_backbones[0]})
     if not experiment.data.image_size and (usual := encoder.usual_data(experiment.model.backbone)):
         experiment = experiment.updated(data=usual)
     own = LEARNERS[experiment.model.learner].model_for(experiment.model)

@@ -23,7 +23,7 @@ class _Classifier:
     backbone: str | None = setting(
         None,
         f"{', '.join(BUILT_IN_BACKBONES)}, a timm or torchvision name, hf:NAME, or a Python file "
-        f"(default: by the data; {ImageEncoder.usual_model['backbone']} for image files)",
+        f"(default: by the data; {ImageEncoder.searched_backbones[0]} for image files)",
     )
     pretrained: bool | None = setting(
         None, "start from pretrained weights (default: where the backbone has any); of a file, says what it builds"

@@ -46,18 +46,16 @@ class SharedStages:
         return f"stages-{digest(settings, inputs, self.encoder(), run.data.positions, machine, software, *weights)}"
 
     def load(self) -> dict[str, Any] | None:
-        def absent(folder: Path) -> None:
-            raise FileNotFoundError
-
-        return self._entry(0, absent) if self.cache.has(self.name) else None
+        return self.cache.find(self.name, _loaded)
 
     def save(self, contents: dict[str, Any]) -> None:
         def build(folder: Path) -> None:
             with (folder / FILE).open("wb") as file:
                 checkpoint.write(contents, file)
 
-        self._entry(sum(tensor.nbytes for tensor in contents["state"].values()), build)
+        size = sum(tensor.nbytes for tensor in contents["state"].values())
+        self.cache.get(self.name, size=size, build=build, load=_loaded, notes=[])  # Without it a run is only slower.
 
-    def _entry(self, size: int, build: Callable[[Path], None]) -> dict[str, Any] | None:
-        """Without the cache a run is only slower."""
-        return self.cache.get(self.name, size=size, build=build, load=lambda at: checkpoint.load(at / FILE), notes=[])
+
+def _loaded(folder: Path) -> dict[str, Any]:
+    return checkpoint.load(folder / FILE)

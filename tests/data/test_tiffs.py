@@ -1,5 +1,6 @@
 """TIFFs whose tags matter."""
 
+import copy
 import json
 import re
 from pathlib import Path
@@ -7,16 +8,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
+import torch
 from PIL import Image
 
 import fastdg
 from fastdg import migrations
 from fastdg._shared._errors import InputError
+from fastdg.adapting.source import as_the_model_saw
 from fastdg.data.cache import Cache
 from fastdg.data.images import ImageFiles, SizedImages, decode
+from fastdg.data.loading import Loader
 from fastdg.encoding.encoder import Context, state_of
 from fastdg.encoding.feed import recipe_of
-from fastdg.encoding.kinds import restored
+from fastdg.encoding.kinds import encoded, restored
+from fastdg.reading.sources import read
+from fastdg.reading.task import Request
 
 pytestmark = pytest.mark.not_repeated
 MANUAL = Path(__file__).parents[2] / "docs/guides/export.md"
@@ -152,6 +158,22 @@ def test_a_stored_model_reads_the_first_page_as_it_did(kind):
     new = json.loads(json.dumps(state_of(restored(stored))))
     found = [restored(state).preprocess("x.tif", Context())[:, 0, 0].tolist() for state in (old, new)]
     assert found == [[10, 10, 10], [10, 20, 30]]
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_adapt_reads_the_training_images_as_the_stored_model_did(frozen):
+    for domain, label in np.ndindex(2, 2):
+        Path(f"d/{domain}/{label}").mkdir(parents=True)
+        by_pillow(*np.full((3, 4, 4), [[[10 + label]], [[20 + domain]], [[30]]], np.uint8))(f"d/{domain}/{label}/0.tif")
+    data = {"source": "d", "image_size": 4, "augment": False}
+    experiment = fastdg.Experiment(data, {"backbone": "linear", "freeze_backbone": frozen})
+    task = encoded(read(Request(**data)), experiment.model, Context())
+    stored = copy.deepcopy(task.encoder)
+    stored.of_inputs().tiff_reader = "pillow"
+    today, then = (next(Loader().in_order(one.train, 1)).view(3, -1) for one in (task, as_the_model_saw(task, stored)))
+    assert (
+        torch.equal(then[0], today[0]) and (then[2] < today[2]).all()
+    )  # Pillow gives the first page for every colour.
 
 
 def test_the_caches_keep_the_two_readers_apart():
