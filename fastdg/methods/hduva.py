@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Dirichlet, Normal
 
+from fastdg import Batch, Method, Outputs
 from fastdg.methods.parts import input_sample, keep_scale_of, standardised
-from fastdg.models import HDUVA, Outputs
+from fastdg.models import HDUVA
 from fastdg.models.backbones import build_backbone
 from fastdg.models.hduva import HDUVASettings
-from fastdg.train import Batch, Method
 
 BOOST = 4  # A gamma variable is nearly a cubed normal one once its shape is this large.
 

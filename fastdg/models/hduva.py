@@ -47,7 +47,6 @@ class HDUVA(Classifier):
         example: a batch of inputs, which gives their shape and the encoders' widths.
         warm_up: the share of training over which the betas rise from 0.
         target: what is reconstructed, as a function of the inputs, such as their normalisation. By default the inputs.
-        settings: `gamma_y`, `zy_dim` and the other widths and weights of the method `hduva`.
     """
 
     featurizer: nn.Sequential
@@ -60,19 +59,27 @@ class HDUVA(Classifier):
         example: Tensor,
         num_classes: int,
         *,
+        gamma_y: float = HDUVASettings.gamma_y,
+        zy_dim: int = HDUVASettings.zy_dim,
+        zd_dim: int = HDUVASettings.zd_dim,
+        zx_dim: int = HDUVASettings.zx_dim,
+        topic_dim: int = HDUVASettings.topic_dim,
+        beta_y: float = HDUVASettings.beta_y,
+        beta_d: float = HDUVASettings.beta_d,
+        beta_x: float = HDUVASettings.beta_x,
+        beta_t: float = HDUVASettings.beta_t,
         warm_up: float = 0.5,
         target: Callable[[Tensor], Tensor] | None = None,
-        **settings: Any,
     ) -> None:
-        check_settings(given := HDUVASettings(**settings))
+        check_settings(HDUVASettings(zy_dim=zy_dim, zd_dim=zd_dim, zx_dim=zx_dim, topic_dim=topic_dim))
+        check_settings(HDUVASettings(gamma_y=gamma_y, beta_y=beta_y, beta_d=beta_d, beta_x=beta_x, beta_t=beta_t))
         check_number("warm_up", warm_up, at_least=0)
         encoders = [nn.Sequential(part, nn.Flatten()) for part in (encoder, topic_encoder, domain_encoder)]
         with mode(*encoders, training=False), torch.no_grad():
             width, topic_width, domain_width = (part(example[:1]).shape[1] for part in encoders)
-        zy_dim, zd_dim, zx_dim, topic_dim = given.zy_dim, given.zd_dim, given.zx_dim, given.topic_dim
         super().__init__(nn.Sequential(encoders[0], nn.Linear(width, zy_dim)), nn.Linear(zy_dim, num_classes))
-        self.task_weight, self.warm_up, self.target = given.gamma_y, warm_up, target
-        self.betas = {"kl_y": given.beta_y, "kl_d": given.beta_d, "kl_x": given.beta_x, "kl_topic": given.beta_t}
+        self.task_weight, self.warm_up, self.target = gamma_y, warm_up, target
+        self.betas = {"kl_y": beta_y, "kl_d": beta_d, "kl_x": beta_x, "kl_topic": beta_t}
 
         self.class_scale = nn.Linear(width, zy_dim)
         self.residual = nn.Linear(width, 2 * zx_dim) if zx_dim else None
@@ -90,7 +97,8 @@ class HDUVA(Classifier):
     def autoencode(
         self, x: Any, hidden: Tensor, mean: Tensor, labels: Tensor, progress: float, draw: Callable[[str, Any], Tensor]
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        # Gives a sample of z_y and the VAE's terms. `draw` samples a posterior, and also gets the name of its term.
+        # Gives a sample of z_y, and the VAE's terms. `draw` gets each posterior with the name of its term.
+
         # z_y starts narrow, or its noise would drown the classifier's first steps.
         posteriors: dict[str, Any] = {"kl_y": normal_of(torch.cat([mean, self.class_scale(hidden) - 3], 1))}
         priors: dict[str, Any] = {"kl_y": normal_of(self.class_prior(labels))}
