@@ -96,7 +96,7 @@ def test_near_copies_of_texts_stay_together(rng, script):
     task = as_read(frame, test_domains=[2])
     is_seen = np.isin(who[task.test.positions], who[task.train.positions])
     assert np.array_equal(torch.isin(task.test.units, task.train.units), is_seen)
-    assert as_read(frame, find_ids="header").train.units is None
+    assert as_read(frame, text_column="review", find_ids="header").train.units is None
 
 
 def test_ordinary_texts_and_those_of_one_template_are_not_glued(rng):
