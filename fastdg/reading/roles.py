@@ -86,6 +86,8 @@ def _label(table: Table, found: list[Column], has_features: bool) -> str:
 
 
 def _fits(role: str, column: Column) -> bool:
+    if role == key_of(column.header) == "domain":
+        return True
     values = {text.casefold() for text in column.texts()} - {""}
     numbers = column.read(".").numbers if column.cells.ndim == 1 else np.array([0.5])
     has_fractions = bool((numbers % 1 > 0).any())
@@ -95,5 +97,5 @@ def _fits(role: str, column: Column) -> bool:
     if role == "object":
         return not has_fractions and len(values) > max(2, len(numbers) ** 0.5 / 2)
     if role == "domain":
-        return key_of(column.header) == role or (not has_fractions and len(values) <= max(len(numbers) / 2, 2))
+        return not has_fractions and len(values) <= max(len(numbers) / 2, 2)
     return not column.is_numeric and bool(np.isnan(numbers).mean() > 0.5)

@@ -92,7 +92,7 @@ def column_of(header: str, values: Any) -> Column:
 
     if _kind(values.type) != "strings":
         return from_frame(pa.table({header: values}), "").columns[0]
-    coded = values.cast(pa.large_string()).combine_chunks().dictionary_encode("encode")
+    coded = values.cast(pa.large_string()).dictionary_encode("encode").combine_chunks()
     return from_frame(pa.table({header: coded.dictionary}), "").columns[0].at(coded.indices.to_numpy())
 
 
