@@ -18,7 +18,7 @@ from bench.jobs import Line, in_a_fresh_process, peak_private_bytes
 from bench.jobs.scale import SAMPLES, WIDTH, write_data
 from fastdg.cli import main as command
 
-SHARDS, GIB = 100, 2**30
+SHARDS, COLUMNS, GIB = 100, 384, 2**30
 TRAINING = "--method matchdg --backbone adapter --contrastive-epochs 1 --epochs 1 --batch-size 256 --val-share 0.01"
 
 
@@ -31,6 +31,13 @@ def write_shards(arrays: Path, folder: Path, shards: int) -> None:
         vectors = pa.FixedSizeListArray.from_arrays(x[rows].ravel(), WIDTH).cast(pa.list_(pa.float32()))
         table = pa.table({"embedding": vectors, "label": labels[rows], "domain": domains[rows]})
         parquet.write_table(table, folder / f"{shard:03}.parquet", len(table), use_dictionary=False)
+
+
+def write_columns(file: Path, count: int) -> None:
+    rng = np.random.default_rng(0)
+    columns = {f"f{place}": rng.standard_normal(count, np.float32) for place in range(COLUMNS)}
+    roles = {"label": rng.integers(10, size=count), "domain": rng.integers(5, size=count)}
+    parquet.write_table(pa.table(columns | roles), file, count, use_dictionary=False)
 
 
 def train(source: Path, folder: Path) -> tuple[float, float]:
@@ -80,6 +87,10 @@ def reading(count: int) -> Iterator[Line]:
     with tempfile.TemporaryDirectory() as scratch:
         file = written(scratch, count * 3 // 10, 1)[1] / "000.parquet"
         work = f"Reading {file.stat().st_size / 1e9:.2f} GB of Parquet in one row group, private memory"
+        yield Line(work, in_a_fresh_process(read, file, Path(scratch)), "the goal", 1.5, "GiB", at_most=1)
+    with tempfile.TemporaryDirectory() as scratch:
+        in_a_fresh_process(write_columns, file := Path(scratch, "wide.parquet"), count // 10)
+        work = f"The same for {file.stat().st_size / 1e9:.2f} GB in {COLUMNS} columns of numbers"
         yield Line(work, in_a_fresh_process(read, file, Path(scratch)), "the goal", 1.5, "GiB", at_most=1)
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,6 +22,11 @@ def plain(value: Any) -> Any:
 
 def digest(*values: Any) -> str:
     """Of every byte of tensors, arrays and bytes, and of whatever else JSON can hold."""
+    return digest_in_turn(values)
+
+
+def digest_in_turn(values: Iterable[Any]) -> str:
+    """The same, of values that would not all fit in memory."""
     total = hashlib.sha256()
     for value in values:
         if isinstance(value, Tensor):

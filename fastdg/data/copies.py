@@ -160,7 +160,8 @@ def _note(sizes: Tensor) -> str:
 
 def _distinct(points: Tensor) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The first of each set of equal rows, and each row's place among those."""
-    mixed = points.double().mul_(torch.rand(points.shape[1], generator=generator_for("copies"))).sum(1)
+    weights = torch.rand(points.shape[1], generator=generator_for("copies"))
+    mixed = torch.cat([some.double().mul_(weights).sum(1) for some in points.split(WHOLE)])
     return np.unique(mixed.numpy(), return_index=True, return_inverse=True)[1:]
 
 

@@ -87,11 +87,12 @@ def hold_out(data: DomainDataset, share: float, generator: torch.Generator) -> t
     A known object goes to one side with all its samples, as does each of `data.units`: otherwise validation would score
     the model on things that it was trained on.
     """
-    samples = torch.arange(len(data))
-    keys = samples if data.objects is None else torch.where(data.objects >= 0, data.objects, -1 - samples)
-    keys = keys if data.units is None else joined_units([data.units, keys])
-    distinct, unit_of = keys.unique(return_inverse=True)
-    count = len(distinct)
+    unit_of = torch.arange(len(data))
+    if data.objects is not None:
+        unit_of = torch.where(data.objects >= 0, data.objects, -1 - unit_of).unique(return_inverse=True)[1]
+    if data.units is not None:
+        unit_of = joined_units([data.units, unit_of])
+    count = int(unit_of.max()) + 1 if len(data) else 0
     group_of = data.groups()
     groups = group_of.new_zeros(count).scatter_reduce(0, unit_of, group_of, "amin", include_self=False)
 
@@ -104,7 +105,8 @@ def hold_out(data: DomainDataset, share: float, generator: torch.Generator) -> t
     if not len(spare):
         raise InputError("too few samples to hold out validation data: no class has two in any domain")
     wanted = min(max(1, round(share * count)), len(spare))
-    held = torch.isin(unit_of, spare[(2 * torch.arange(wanted) + 1) * len(spare) // (2 * wanted)])
+    picked = spare[(2 * torch.arange(wanted) + 1) * len(spare) // (2 * wanted)]
+    held = torch.zeros(count, dtype=torch.bool).index_fill_(0, picked, True)[unit_of]
     return data.subset(~held), data.subset(held)
 
 

@@ -18,12 +18,13 @@ from fastdg.encoding.column import ColumnEncoder
 from fastdg.encoding.date import DateEncoder
 from fastdg.encoding.encoder import Context, Encoder, state_of
 from fastdg.encoding.graph import REAL_ROWS, Check, Exportable, evenly_spread
+from fastdg.encoding.matrix import side_by_side
 from fastdg.encoding.molecule import FingerprintEncoder
 from fastdg.encoding.number import NumberEncoder
 from fastdg.encoding.sentences import TOKENS, SentenceEncoder
 from fastdg.encoding.statistics import OTHER_UNITS
 from fastdg.encoding.table_graph import FromColumns, made_up_rows
-from fastdg.encoding.vector import VectorEncoder, side_by_side
+from fastdg.encoding.vector import VectorEncoder
 from fastdg.encoding.words import WordsEncoder, words_of
 from fastdg.models.small import WIDE
 from fastdg.reading.cells import Cells, Column, word_in

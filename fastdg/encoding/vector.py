@@ -1,7 +1,6 @@
 """A column in which each cell is a list of numbers, such as an embedding."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,12 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastdg._shared._digest import digest
 from fastdg._shared._errors import InputError
 from fastdg.encoding.column import ColumnEncoder, block_scale
-from fastdg.encoding.encoder import Context, state_of
+from fastdg.encoding.encoder import Context
 from fastdg.reading.cells import Column, word_in
-from fastdg.reading.shards import no_room, passing_cache
 from fastdg.reading.table import Table
 from fastdg.reading.vectors import MOST_IN_MEMORY, Vectors, of_each_row
 
@@ -78,37 +75,6 @@ class VectorEncoder(ColumnEncoder):
 
     def in_words(self) -> dict[str, str]:
         return {self.name: f"a vector of {len(self.mean)} numbers"}
-
-
-def side_by_side(encoders: list[ColumnEncoder], table: Table, context: Context) -> np.ndarray:
-    """Each encoder's `matrix`. With vectors too large for memory, it is a map in the cache, which ranks share."""
-    large = {
-        place: one.vectors(table, context)
-        for place, one in enumerate(encoders)
-        if isinstance(one, VectorEncoder) and isinstance(table[one.name].cells, Vectors)
-    }
-    small = {place: one.matrix(table, context) for place, one in enumerate(encoders) if place not in large}
-    if not large:
-        return torch.cat([*small.values()], 1).numpy()
-    shape = len(table), sum(one.shape[0] for one in encoders)
-    about = [small[i] if i in small else [state_of(one), large[i].name()] for i, one in enumerate(encoders)]
-
-    def block(place: int, rows: slice) -> Tensor:
-        return small[place][rows] if place in small else encoders[place].forward(torch.from_numpy(large[place][rows]))
-
-    def build(folder: Path) -> None:
-        with (folder / "x").open("wb") as file:
-            for rows in max((cells.slices() for cells in large.values()), key=len):
-                file.write(torch.cat([block(place, rows) for place in range(len(encoders))], 1).numpy().data)
-
-    def load(folder: Path) -> np.ndarray:
-        return np.memmap(folder / "x", np.float32, "r", shape=shape)
-
-    cache, size = context.request.the_cache or passing_cache(), 4 * shape[0] * shape[1]
-    try:
-        return cache.require(f"table-{digest(*about)}", size=size, build=build, load=load)
-    except OSError as error:
-        raise no_room(cache, size, error) from error
 
 
 def _vectors(column: Column) -> NDArray[np.float64] | None:

@@ -84,6 +84,7 @@ class Column:
     def __init__(self, header: str, cells: NDArray[Any], typed: bool = False) -> None:
         self.header, self.cells, self.typed, self.is_numeric = header, cells, typed, cells.dtype.kind != "O"
         self._read: dict[tuple[str, str], Cells] = {}
+        self._codes: NDArray[np.int64] | None = None
 
     def at(self, rows: Any) -> "Column":
         return Column(self.header, self.cells[rows], self.typed)
@@ -105,9 +106,14 @@ class Column:
             found |= each_distinct(set(gaps).__contains__, self.cells, bool)
         return Column(self.header, np.where(found, np.nan if self.is_numeric else "", self.cells), self.typed)
 
-    @cached_property
+    @property
     def codes(self) -> NDArray[np.int64]:
-        """Equal for equal cells, and -1 for an empty one."""
+        """Equal for equal cells, and -1 for an empty one. Those of numbers on disk are not kept in memory either."""
+        codes = self._coded() if self._codes is None else self._codes
+        self._codes = None if isinstance(self.cells, np.memmap) else codes
+        return codes
+
+    def _coded(self) -> NDArray[np.int64]:
         if isinstance(self.cells, Vectors):
             return Column("", of_each_row(lambda some: np.array([hash(x.tobytes()) for x in some]), self.cells)).codes
         if self.is_numeric and self.cells.ndim == 1:

@@ -95,7 +95,7 @@ def batches_of(shard: Path, headers: list[str]) -> Iterator[Any]:
         return
     with parquet.ParquetFile(shard, buffer_size=BLOCK, pre_buffer=False, page_checksum_verification=True) as file:
         left = file.metadata.num_rows
-        step = max(1, left * BLOCK // max(1, _numbers_in(file.metadata)))
+        step = max(1, left * BLOCK // max(1, _numbers_in(file.metadata, headers)))
         for batch in file.iter_batches(step, columns=headers, use_threads=False):
             batch.validate(full=True)
             left -= len(batch)
@@ -118,9 +118,11 @@ def _chunks(footer: Any) -> Iterator[Any]:
     return (group.column(place) for group in groups for place in range(group.num_columns))
 
 
-def _numbers_in(footer: Any) -> int:
-    """Eight bytes of a string count as one."""
-    return sum(max(one.num_values, one.total_uncompressed_size // 8) for one in _chunks(footer))
+def _numbers_in(footer: Any, headers: list[str] | None = None) -> int:
+    """In these columns, or in all. Eight bytes of a string count as one."""
+    starts = "" if headers is None else tuple(f"{header}." for header in headers)
+    chunks = (one for one in _chunks(footer) if f"{one.path_in_schema}.".startswith(starts))
+    return sum(max(one.num_values, one.total_uncompressed_size // 8) for one in chunks)
 
 
 def _saved_by_datasets(path: Path) -> list[Path]:

@@ -1,9 +1,9 @@
-"""A table from Parquet or Arrow shards. Each is converted once, into the cache, where large vectors then stay."""
+"""A table from Parquet or Arrow shards. Each is converted once, into the cache, where many numbers then stay."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,14 +16,15 @@ from fastdg._shared._errors import InputError
 from fastdg.data.spans import mapped
 from fastdg.reading.cells import Column
 from fastdg.reading.column_files import batches_of, column_shards, said_by_paths, schema_of, unpacked_size
-from fastdg.reading.shards import blamed, once_each, stamp
+from fastdg.reading.shards import blamed, once_each, passing_cache, stamp, with_room
 from fastdg.reading.table import Table, key_of
 from fastdg.reading.table_files import MOST_CELLS, from_frame, with_class_names
 from fastdg.reading.task import Request
-from fastdg.reading.vectors import Vectors
+from fastdg.reading.vectors import Vectors, is_large
 
 VECTORS, BYTES, MOST_AT_ONCE = "lists of numbers", "bytes", 16  # Each conversion takes some 50 MB.
-PLAIN = "plain.arrow"  # in a shard's entry: its columns, but for vectors and images
+PLAIN = "plain.arrow"  # ends the names of a shard's files in the cache that hold neither vectors nor images
+COLUMNS_AT_ONCE = 16  # Parquet's reader holds a few megabytes for each.
 
 
 def open_shards(path: Path, request: Request) -> Table:
@@ -39,7 +40,7 @@ def open_shards(path: Path, request: Request) -> Table:
     widths = {name: width for name in headers if kinds[name] == VECTORS and (width := _width(shards, name))}
     converted = once_each(
         shards,
-        digest("columns 2", headers, widths),
+        digest("columns 3", headers, widths),
         request.the_cache,
         size=unpacked_size,
         build=partial(_convert, headers, widths),
@@ -47,18 +48,19 @@ def open_shards(path: Path, request: Request) -> Table:
         most_at_once=MOST_AT_ONCE,
     )
     counts = [len(next(iter(arrays.values()), others)) for others, arrays in converted]
-    if (cells := sum(counts) * (len(headers) - len(widths))) > MOST_CELLS:
-        raise InputError(
-            f"{path} has {cells:,} cells outside lists, and the limit is {MOST_CELLS:,}; "
-            "write its numbers as one column of lists, which may be of any size"
-        )
     origin, rows, columns = digest([*map(stamp, shards)]), np.arange(sum(counts)), []
     others = joined([others for others, _ in converted], shards, request)
+    numbers = [field.name for field in others.schema if _kind(field.type) == "numbers"]
+    if (cells := len(rows) * (others.num_columns - len(numbers))) > MOST_CELLS:
+        raise InputError(f"{path} has {cells:,} cells that are not numbers, and the limit is {MOST_CELLS:,}")
+    on_disk = _mapped_numbers(others.select(numbers), origin, request) if is_large(len(rows), len(numbers)) else {}
     for header in headers:
         if header in widths:
             maps = [arrays[header] for _, arrays in converted]
             dtype = np.result_type(*{one.dtype for one in maps})
             columns.append(Column(header.strip(), Vectors(maps, f"{origin} {header}", rows, dtype)[:]))
+        elif header in on_disk:
+            columns.append(Column(header.strip(), on_disk[header]))
         else:
             columns.append(column_of(header, others[header]))
     columns += columns_in_paths(path, shards, counts, headers)
@@ -145,28 +147,53 @@ def _width(shards: list[Path], header: str) -> int:
 
 
 def _convert(headers: list[str], widths: dict[str, int], shard: Path, folder: Path) -> None:
-    """A file of numbers for each column of vectors, and an Arrow stream of the others."""
+    """A file of numbers for each column of vectors, and Arrow streams of the others."""
     import pyarrow as pa
 
     schema, others = schema_of(shard), [header for header in headers if header not in widths]
-    dtypes = {header: _dtype(schema.field(header).type) for header in widths}
-    with ExitStack() as stack:
-        files = [stack.enter_context((folder / f"{n}.{dtypes[h]}").open("wb")) for n, h in enumerate(widths)]
-        sink = stack.enter_context((folder / PLAIN).open("wb"))
-        writer = stack.enter_context(pa.ipc.new_stream(sink, plain(schema.empty_table(), others, schema).schema))
-        for batch in batches_of(shard, headers):
-            writer.write(plain(batch, others, schema))
-            for file, (header, width) in zip(files, widths.items(), strict=True):
-                if wrong := _lengths(lists := batch[header]) - {width}:
+    for start in range(0, len(others) or 1, COLUMNS_AT_ONCE):
+        some = others[start : start + COLUMNS_AT_ONCE]
+        empty = plain(schema.empty_table(), some, schema)
+        with (folder / f"{start}-{PLAIN}").open("wb") as file, pa.ipc.new_stream(file, empty.schema) as writer:
+            for batch in batches_of(shard, some):
+                writer.write(plain(batch, some, schema))
+    for place, (header, width) in enumerate(widths.items()):
+        dtype = _dtype(schema.field(header).type)
+        with (folder / f"{place}.{dtype}").open("wb") as file:
+            for batch in batches_of(shard, [header]):
+                if wrong := _lengths(lists := batch[0]) - {width}:
                     raise InputError(
                         f"{shard} has a list of {min(wrong)} numbers for {header!r}, where the first rows have "
                         f"{width}; write it again with vectors of one length, or move it away"
                     )
-                block = np.full((len(lists), width), np.nan, dtypes[header])
+                block = np.full((len(lists), width), np.nan, dtype)
                 if lists.null_count < len(lists):
                     known = lists.is_valid().to_numpy(zero_copy_only=False)
                     block[known] = lists.flatten().to_numpy(zero_copy_only=False).reshape(-1, width)
                 file.write(block.data)
+
+
+def _mapped_numbers(numbers: Any, origin: str, request: Request) -> dict[str, NDArray[Any]]:
+    """The cells of an Arrow table's columns, from one map in the cache. It leaves out codes that are too long."""
+
+    def build(folder: Path) -> None:
+        dtypes = {}
+        with (folder / "numbers").open("wb") as file:
+            for header in numbers.column_names:
+                if (column := column_of(header, numbers[header])).is_numeric:
+                    dtypes[header] = column.cells.dtype.name
+                    file.write(column.cells.data)
+        (folder / "dtypes").write_text(json.dumps(dtypes))
+
+    def load(folder: Path) -> dict[str, NDArray[Any]]:
+        if not (dtypes := json.loads((folder / "dtypes").read_text())):
+            return {}
+        whole = np.memmap(folder / "numbers", np.float64, "r", shape=(len(dtypes), len(numbers)))
+        return {header: cells.view(dtype) for (header, dtype), cells in zip(dtypes.items(), whole, strict=True)}
+
+    cache, size = request.the_cache or passing_cache(), 8 * len(numbers) * numbers.num_columns
+    with with_room(cache, size):
+        return cache.require(f"numbers-{digest(origin, numbers.column_names)}", size=size, build=build, load=load)
 
 
 def plain(batch: Any, headers: list[str], schema: Any) -> Any:
@@ -182,7 +209,11 @@ def plain(batch: Any, headers: list[str], schema: Any) -> Any:
 def read_plain(folder: Path) -> Any:
     import pyarrow as pa
 
-    return pa.ipc.open_stream(mapped(folder / PLAIN)).read_all()
+    parts = [pa.ipc.open_stream(mapped(file)).read_all() for file in sorted(folder.glob(f"*{PLAIN}"))]
+    if not parts:
+        raise FileNotFoundError(folder / PLAIN)
+    columns = {header: part[header] for part in parts for header in part.column_names}
+    return pa.table(columns, metadata=parts[0].schema.metadata)
 
 
 def _dtype(lists: Any) -> str:

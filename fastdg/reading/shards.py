@@ -73,15 +73,13 @@ def once_each(
     names = {shard: f"shard-{digest(what, *stamp(shard))[:32]}" for shard in shards}
     missing = [shard for shard in shards if not cache.has(names[shard])]
     needed = sum(map(size, missing))
-    try:
+    with with_room(cache, needed):
         if missing:
             cache.make_room(needed)
             with pool(min(usable_cores(), len(missing), most_at_once or len(missing))) as workers:
                 done = workers.map(partial(_unless_in_hand, cache, build), missing, map(names.get, missing))
                 list(tqdm(done, "indexing shards", len(missing), leave=False, disable=None, delay=0.5))
         return [cache.require(names[one], size=0, build=partial(_blamed, build, one), load=load) for one in shards]
-    except OSError as error:
-        raise no_room(cache, needed, error) from error
 
 
 def stamp(shard: Path) -> tuple[str, int, int]:
@@ -99,11 +97,17 @@ def unreadable(shard: Path, error: Exception | None = None) -> InputError:
     return InputError(f"{shard} is cut short or damaged; copy or write it again, or move it away")
 
 
-def no_room(cache: Cache, needed: int, error: OSError) -> InputError:
-    return InputError(
-        f"this data needs {in_words(needed)} in the cache in {cache.folder}: {error.strerror or error}. "
-        "Make room or give --cache-dir, and run again; what is done is kept"
-    )
+@contextmanager
+def with_room(cache: Cache, needed: int) -> Iterator[None]:
+    """For work that cannot go on without its files in the cache."""
+    try:
+        cache.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        yield
+    except OSError as error:
+        raise InputError(
+            f"this data needs {in_words(needed)} in the cache in {cache.folder}: {error.strerror or error}. "
+            "Make room or give --cache-dir, and run again; what is done is kept"
+        ) from error
 
 
 @cache

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdg._shared._digest import digest
+from fastdg._shared._digest import digest_in_turn
 from fastdg._shared._errors import InputError
 from fastdg.reading.cells import Column, as_text, number_in
 from fastdg.reading.names import folded
@@ -75,7 +76,7 @@ class Table:
 
     def digest(self, rows: NDArray[np.int64]) -> str:
         cells = (column.cells[rows] for column in self.columns)  # Stored digests are of vectors in float32.
-        return digest(self.headers, *(some.astype(np.float32) if some.ndim > 1 else some for some in cells))
+        return digest_in_turn(chain([self.headers], (one.astype(np.float32) if one.ndim > 1 else one for one in cells)))
 
     def without(self, gaps: Sequence[str], decimal: str | None) -> "Table":
         """With these values as empty cells."""

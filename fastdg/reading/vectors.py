@@ -13,6 +13,15 @@ BLOCK = 1 << 20  # numbers that are read together
 MOST_IN_MEMORY = 1 << 23
 
 
+def is_large(rows: int, width: int) -> bool:
+    return rows * width > MOST_IN_MEMORY
+
+
+def blocks_of(rows: int, width: int) -> list[slice]:
+    step = max(1, BLOCK // width)
+    return [slice(start, start + step) for start in range(0, rows, step)]
+
+
 @dataclass(frozen=True)
 class Vectors:
     """It stands for an array `[N, D]`. Indexing gives an array if that is small, and else another of these."""
@@ -36,7 +45,7 @@ class Vectors:
         if isinstance(rows, int | np.integer):
             return self[[rows]][0]
         some = replace(self, rows=self.rows[rows])
-        return some if len(some) * self.shape[1] > MOST_IN_MEMORY else np.asarray(some)
+        return some if is_large(*some.shape) else np.asarray(some)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         starts = np.cumsum([0, *map(len, self.shards)])
@@ -52,12 +61,8 @@ class Vectors:
     def tolist(self) -> Any:
         return np.asarray(self).tolist()
 
-    def slices(self) -> list[slice]:
-        step = max(1, BLOCK // self.shape[1])
-        return [slice(start, start + step) for start in range(0, len(self), step)]
-
     def blocks(self) -> Iterator[NDArray[Any]]:
-        return (np.asarray(self[rows]) for rows in self.slices())
+        return (np.asarray(self[rows]) for rows in blocks_of(*self.shape))
 
     def name(self) -> str:
         """Equal for the same rows of the same files, which it does not read."""

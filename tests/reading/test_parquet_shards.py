@@ -127,6 +127,47 @@ def test_no_step_holds_all_the_vectors(monkeypatch):
         tracemalloc.stop()
 
 
+def wide(count, width):
+    """With a column for each number, and with whole numbers, gaps and codes among them."""
+    table = rows(count, width)
+    numbers = np.stack(table["embedding"].to_numpy()).T
+    columns = {f"f{place}": values for place, values in enumerate(numbers)}
+    columns |= {f"count{place}": (50 * values).astype(int) for place, values in enumerate(numbers)}
+    columns["visits"] = [None if row == count - 1 else row % 7 for row in range(count)]
+    columns["code"] = [None if row == 5 else 10**17 + row % 5 for row in range(count)]
+    return pa.table(columns | {name: table[name] for name in ("label", "domain")})
+
+
+def test_columns_of_numbers_on_disk_give_the_model_that_they_give_in_memory(all_is_large):
+    parquet.write_table(table := wide(240, 20), "t.parquet"), write_shards(table)
+
+    def outcome(source, out):
+        run(f"train --data {source} --test-domains west --out {out} {QUICKLY}")
+        x = read(Request(source=source)).train.x
+        return predicted(f"{out} {source} --probabilities"), stored(f"{out}/results.json")["digests"], x["f3"].cells
+
+    small = outcome("t.parquet", "small")
+    all_is_large()
+    for place, source in enumerate(["t.parquet", "shards"]):
+        answers, digests, cells = outcome(source, f"large{place}")
+        assert answers.equals(small[0]) and digests == small[1] and isinstance(cells, np.memmap)
+
+
+def test_no_step_holds_all_the_columns_of_numbers(monkeypatch):
+    for module in (vectors, column_files):
+        monkeypatch.setattr(module, "MOST_IN_MEMORY", 1 << 16)
+        monkeypatch.setattr(module, "BLOCK", 1 << 16)
+    parquet.write_table(rows(), "small.parquet"), parquet.write_table(table := wide(18_000, 150), "t.parquet")
+    fastdg.read_data("small.parquet")  # Imports are not to count.
+    tracemalloc.start()
+    try:
+        task = fastdg.read_data("t.parquet")
+        assert task.digests and tracemalloc.get_traced_memory()[1] < table.nbytes / 2
+    finally:
+        tracemalloc.stop()
+    assert isinstance(task.train.x, np.memmap)
+
+
 def test_what_datasets_saved_has_its_splits_and_class_names():
     save_with_splits(rows(), "saved")
     with pytest.warns(UserWarning, match="the split 'unsupervised' is left out"):
