@@ -30,7 +30,7 @@ from bench.timing.rows import peer
 from fastdg import Experiment
 from fastdg.data.runtime import has_bfloat16
 
-OTHERS = ("crisis", "sentences", "tox21", "amazon_words", "pacs_resnet18", "pacs_dinov2")
+OTHERS = ("crisis", "sentences", "tox21", "amazon_words")
 SIGLIP = "google/siglip-base-patch16-224"
 AUTOGLUON = """
 import sys, pandas as pd
@@ -52,6 +52,15 @@ def searched(data: dict[str, Any], metric: str, *flags: object) -> tuple[float, 
         summary = json.loads(Path(folder, "found/search.json").read_text())
     winner = summary["winner"]
     return summary["best"]["test"][metric], seconds, winner["method"] + f" on {winner['backbone']}" * winner["frozen"]
+
+
+def trained(data: dict[str, Any], metric: str, learner: str, seed: int) -> float:
+    with tempfile.TemporaryDirectory() as out:
+        return float(Experiment(data, {"learner": learner}, "erm", {"seed": seed}).run(out)["splits"]["test"][metric])
+
+
+def _spread(scores: list[float]) -> str:
+    return f"{statistics.mean(scores):.3f} ± {statistics.stdev(scores):.3f}"
 
 
 def _frames(data: dict[str, Any]) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -115,16 +124,22 @@ def tables(args: argparse.Namespace) -> Iterator[list[str]]:
 def others(args: argparse.Namespace) -> Iterator[list[str]]:
     yield ["Data", "Metric", "`fastdg search`", "`train --learner linear`", "`train --method erm`", "Our winner"]
     for name in OTHERS:
-        (data, metric), singles = data_sets(args.data)[name], []
+        data, metric = data_sets(args.data)[name]
         score, _, winner = searched(data, metric)
-        for learner in ("linear", "network"):
-            scores = []
-            for seed in range(2):
-                with tempfile.TemporaryDirectory() as out:
-                    found = Experiment(data, {"learner": learner}, "erm", {"seed": seed}).run(out)
-                scores.append(found["splits"]["test"][metric])
-            singles.append(f"{statistics.mean(scores):.3f} ± {statistics.stdev(scores):.3f}")
-        yield [name, metric, f"{score:.3f}", *singles, winner]
+        singles = [[trained(data, metric, learner, seed) for seed in range(2)] for learner in ("linear", "network")]
+        yield [name, metric, f"{score:.3f}", *map(_spread, singles), winner]
+
+
+def pacs(args: argparse.Namespace) -> Iterator[list[str]]:
+    yield ["Features", "Held out", "`fastdg search`", "`train --method erm`", "Our winner"]
+    for name in ("pacs_resnet18", "pacs_dinov2"):
+        file, ours, plain = args.data / f"{name}.npz", [], []
+        for domain in np.unique(np.load(file)["domain"]).tolist():
+            score, _, winner = searched(data := {"source": str(file), "test_domains": [domain]}, "accuracy")
+            ours.append(score)
+            plain.append([trained(data, "accuracy", "network", seed) for seed in range(3)])
+            yield [name, domain, f"{score:.3f}", _spread(plain[-1]), winner]
+        yield [name, "Mean", f"{statistics.mean(ours):.3f}", _spread(np.mean(plain, 0).tolist()), ""]
 
 
 def images(args: argparse.Namespace) -> Iterator[list[str]]:
@@ -163,7 +178,7 @@ def by_hand(args: argparse.Namespace) -> Iterator[list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", choices=["tables", "others", "images", "by-hand"])
+    parser.add_argument("name", choices=["tables", "others", "pacs", "images", "by-hand"])
     parser.add_argument("data", type=Path, help="the folder of data sets, or for `images` a PACS image folder")
     parser.add_argument("--autogluon", default="python", metavar="PYTHON")
     args, rows = parser.parse_args(), []
