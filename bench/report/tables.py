@@ -69,6 +69,8 @@ def scale(file: File) -> str:
 
 def job_line(line: dict[str, Any]) -> list[str]:
     def amount(value: float) -> str:
+        if line["unit"] == "rows":
+            return f"{value:,} rows"
         return f"{value:.1f}%" if line["unit"] == "%" else f"{float(f'{value:.3g}'):g} {line['unit']}"
 
     ours, theirs = line["ours"], line["theirs"]

@@ -32,12 +32,12 @@ from fastdg.encoding.feature_store import FeatureStore, Found, Rows, found_in
 from fastdg.encoding.feed import Feed, recipe_of
 from fastdg.models.backbones import is_file
 from fastdg.models.blueprint import Blueprint
-from fastdg.models.huggingface import Tokenise
+from fastdg.models.huggingface import LENGTH_STEP, Tokenise
 
 # Rounding depends on a batch's shape. So a small network's batches are filled up, and a text is padded to a length
 # that depends on it alone: a sample then has the same bits whichever others were new with it. A GPU's batches have
 # few shapes too, since cuDNN plans for each. Only a large network on a CPU would feel the padding, and has none.
-SMALL_BATCH, LENGTH_STEP = 32, 16
+SMALL_BATCH = 32
 GPU_ROWS = (1, 8)  # of a batch that is not full
 # For each thread. A larger batch's activations fall out of a CPU's cache, and are paged in afresh for each layer.
 CPU_IMAGES, CPU_TOKENS = 4, 1024

@@ -21,6 +21,7 @@ from fastdg.models.sentences import STORED, Pooling, Recipe, recipe_of
 
 __all__ = ["Files", "Tokenise", "is_hugging_face", "text_encoder", "tokeniser_files"]
 
+LENGTH_STEP = 16  # tokens; each further shape costs the libraries a plan
 NO_LIMIT = 10**6  # A tokeniser that knows of no limit gives a length far above this.
 ORDER = "fastdg_channels.json"  # among an image model's `Files`, unless it takes RGB
 TOKENISING = Lock()  # Each call sets its padding and truncation in the tokeniser, which threads share.
@@ -100,7 +101,10 @@ class Tokenise:
 
 
 class TextNetwork(nn.Module):
-    """Tokens to `[n, width]`: the last layer, pooled as the recipe says."""
+    """Tokens to `[n, width]`: the last layer, pooled as the recipe says.
+
+    In inference on a CPU, a batch that is mostly padding passes in groups of like lengths.
+    """
 
     collate: Tokenise  # of one from `text_encoder`
 
@@ -111,8 +115,19 @@ class TextNetwork(nn.Module):
             self.width: int = self.eval()({"input_ids": one_token, "attention_mask": one_token}).shape[1]
 
     def forward(self, tokens: Mapping[str, Tensor]) -> Tensor:
-        mask = tokens["attention_mask"]
-        hidden: Tensor = self.model(input_ids=tokens["input_ids"], attention_mask=mask, return_dict=True)[0]
+        ids, mask = tokens["input_ids"], tokens["attention_mask"]
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        # A GPU would have to be waited for, and a method's hooks on the layers must see a training batch whole.
+        if is_traced or not ids.is_cpu or self.training or torch.is_grad_enabled() or 2 * mask.sum() >= mask.numel():
+            return self._embedding(ids, mask)
+        ends = (mask * torch.arange(1, mask.shape[1] + 1)).amax(1).clamp(min=1)
+        lengths, order = (-(-ends // LENGTH_STEP) * LENGTH_STEP).long().sort(stable=True)
+        groups = ((order[lengths == length], length) for length in lengths.unique().tolist())
+        parts = [self._embedding(ids[rows, :length], mask[rows, :length]) for rows, length in groups]
+        return torch.cat(parts)[order.argsort()]
+
+    def _embedding(self, ids: Tensor, mask: Tensor) -> Tensor:
+        hidden: Tensor = self.model(input_ids=ids, attention_mask=mask, return_dict=True)[0]
         embedding: Tensor = self.pooling(hidden, mask)
         return embedding
 

@@ -24,6 +24,7 @@ from fastdg.models.huggingface import is_hugging_face
 from fastdg.models.lora import is_transformer
 from fastdg.reading.table import Table
 from fastdg.reading.task import Task
+from fastdg.train.settings import USUAL_BATCH
 from fastdg.tuning import rules
 from fastdg.tuning.spaces import LINEAR, with_learner
 from fastdg.tuning.tasks import Tasks
@@ -33,6 +34,7 @@ MINUTES = 10  # that embedding all the data may take, unless the search was give
 FEWEST, EACH_CLASS, MOST, TIMED = 160, 12, 600, 16  # samples
 LORA: Config = {"model": {"freeze_backbone": False, "lora": 8}, "training": {"epochs": 3}}
 PASSES_A_STEP, MOST_RUNS = 3, 5  # a step's cost, in forward passes; the folds and the last run, in whole training sets
+MOST_CHARACTERS = 2000  # about what an encoder reads of a text
 AS_GOOD = 0.03  # of the loss; within it, the cheaper wins
 
 # Its `name` and `settings`; then an `error`, or its `metric`, `score`, `loss` and `seconds` for all the data.
@@ -110,8 +112,15 @@ def _tried(experiment: Experiment, raw: Task) -> Candidate:
     }
     if (raw.kind == "text" or not is_text) and any(map(is_transformer, task.encoder.networks())):
         runs = min(len(raw.train.domains.unique()), MOST_RUNS) + (len(raw.train.domains.unique()) < 2)
-        scores["lora_seconds"] = each * len(raw.train) * runs * (1 + PASSES_A_STEP * LORA["training"]["epochs"])
+        a_step = PASSES_A_STEP * (_padding(task.raw.train.x.columns[0].texts()) if is_text else 1)
+        scores["lora_seconds"] = each * len(raw.train) * runs * (1 + a_step * LORA["training"]["epochs"])
     return {"name": frozen, "metric": metric, "samples": len(task.train), "seconds": seconds, **scores}
+
+
+def _padding(texts: list[str]) -> float:
+    """How many times their size they take in training, where each is as long as the longest in its batch."""
+    lengths = torch.tensor([min(len(text) + 1.0, MOST_CHARACTERS) for text in texts])
+    return float(sum(batch.max() * len(batch) for batch in lengths.split(USUAL_BATCH)) / lengths.sum())
 
 
 def _frozen_in(task: Encoded) -> str | None:

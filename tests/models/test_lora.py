@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from commands import RELEASED, refused, run, stored
@@ -18,6 +19,8 @@ from fastdg.experiment.job import prepare
 from fastdg.methods import METHODS
 from fastdg.models.classifier import Classifier
 from fastdg.models.lora import add_lora
+from fastdg.tuning.backbones import candidates_tried
+from fastdg.tuning.tasks import Tasks
 
 pytestmark = pytest.mark.not_repeated
 pytest.importorskip("peft")
@@ -165,6 +168,18 @@ def test_a_search_tries_it_only_where_the_minutes_allow(monkeypatch):
     assert not any("lora" in trial["method"] for trial in stored("short/search.json")["trials"])
     assert stored("long/best/results.json")["config"]["lora"] == 8
     assert len(fastdg.Predictor.load("long").predict(["good"])) == 1
+
+
+def test_its_time_allows_for_the_padding_of_uneven_texts(monkeypatch):
+    monkeypatch.setattr("fastdg.tuning.backbones._seconds_each", lambda task: 0.01)
+
+    def seconds(longest):
+        texts = [f"a good film {row} " + "very good " * (longest if row % 30 == 0 else 0) for row in range(120)]
+        frame = pd.DataFrame({"text": texts, "label": [0, 1] * 60, "domain": ["a"] * 60 + ["b"] * 60})
+        (found,) = candidates_tried(Tasks(), fastdg.Experiment(frame), [f"hf:{RELEASED}/bert"])
+        return found["lora_seconds"]
+
+    assert seconds(longest=20) > 4 * seconds(longest=0)
 
 
 def test_a_vision_transformer_is_fine_tuned_gently_and_lora_is_not():

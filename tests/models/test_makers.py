@@ -153,6 +153,18 @@ def test_its_processing_kwargs_are_followed(given, meant):
     assert [one.ids for one in exported.encode_batch(texts)] == tokens["input_ids"].tolist()
 
 
+def test_inference_spares_the_padding_and_gives_the_same_features():
+    save_sentence_model({"pooling_mode": "mean"})
+    encoder, shapes = text_encoder("st").eval().cpu(), []
+    mask = (torch.arange(20) < torch.tensor([2, 20, 3, 1, 5])[:, None]).long()
+    tokens = {"input_ids": torch.randint(5, mask.shape), "attention_mask": mask}
+    encoder.pooling.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[1].shape))
+    whole = encoder(tokens)
+    with torch.no_grad():
+        torch.testing.assert_close(encoder(tokens), whole)
+    assert shapes == [(5, 20), (4, 16), (1, 20)]
+
+
 def test_a_tokeniser_that_would_pad_on_the_left_does_not(monkeypatch):
     hidden = save_sentence_model({"pooling_mode": "mean"})
     monkeypatch.setattr(transformers.BertTokenizer, "padding_side", "left")
