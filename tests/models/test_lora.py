@@ -174,12 +174,12 @@ def test_its_time_allows_for_the_padding_of_uneven_texts(monkeypatch):
     monkeypatch.setattr("fastdg.tuning.backbones._seconds_each", lambda task: 0.01)
 
     def seconds(longest):
-        texts = [f"a good film {row} " + "very good " * (longest if row % 30 == 0 else 0) for row in range(120)]
-        frame = pd.DataFrame({"text": texts, "label": [0, 1] * 60, "domain": ["a"] * 60 + ["b"] * 60})
+        frame = pd.read_csv(RELEASED / "texts.csv")
+        frame.loc[::30, "text"] += " good" * longest
         (found,) = candidates_tried(Tasks(), fastdg.Experiment(frame), [f"hf:{RELEASED}/bert"])
         return found["lora_seconds"]
 
-    assert seconds(longest=20) > 4 * seconds(longest=0)
+    assert seconds(longest=100) > 3 * seconds(longest=0)
 
 
 def test_a_vision_transformer_is_fine_tuned_gently_and_lora_is_not():
