@@ -7,6 +7,7 @@ import hashlib
 import json
 import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,9 @@ from fastdg.data.images import SizedImages
 from fastdg.data.loading import Loader, Pick
 from fastdg.data.transfer import tensors_in
 from fastdg.identity import what_matters
-from fastdg.reading.task import Task
+from fastdg.reading.column_files import holds_columns
+from fastdg.reading.packed import image_shards
+from fastdg.reading.task import Request, Task
 
 Values = dict[str, Any]
 
@@ -75,6 +78,8 @@ def model(described: Values, tensors: dict[str, Tensor]) -> tuple[Values, dict[s
     described, tensors = _model_of_version_1(described, tensors)
     if described["format_version"] < 3 and described["preprocessing"] is not None:
         described["preprocessing"] = _encoder_of_50fe503(described["preprocessing"])
+    if (encoder := described["preprocessing"]) and encoder.get("kind") == "table":
+        described["preprocessing"] = {"class_numbers": None} | encoder
     if (errors := tensors.pop("held_out_errors", None)) is not None:  # One limit served every row, with no bounds.
         tensors |= {
             "coverage_errors": torch.stack([errors, errors]),
@@ -177,6 +182,17 @@ def config(sections: dict[str, Values], version: int, begun: bool) -> dict[str, 
     return sections
 
 
+def whole_config(sections: dict[str, Values]) -> dict[str, Values]:
+    """A run's config.yaml has every setting of its day, so one that it lacks is newer than the run."""
+    data = sections["data"]
+    path = Path(str(data.get("source"))).expanduser()
+    if "class_numbers" not in data and ".parquet" in path.suffixes and path.is_file():
+        inputs: Values = {name: data.get(name) for name in ("path_column", "feature_columns", "text_column")}
+        # Only what is read as shards gave a ClassLabel's names.
+        data["class_numbers"] = not (holds_columns(path) or image_shards(path, Request(**inputs)))
+    return sections | {"data": {"mix_currencies": True, "crop_long_images": True} | data}
+
+
 def config_of_run(flat: Values) -> dict[str, Values]:
     """c2c6c19 wrote no config.yaml, and its results or its checkpoint say what they can. A run of `fit` gives none."""
     if "backbone" not in flat or "learner" in flat:
@@ -218,7 +234,7 @@ def checkpoint(contents: Values) -> Values:
 
 def identity(saved: Values) -> Values:
     """A setting that is newer than it had its default. Its digests were CRCs of some of the encoded inputs."""
-    later = [name for name in LATER_SETTINGS["data"] if name not in AS_TODAY]
+    later = [name for name in LATER_SETTINGS["data"] if name not in AS_TODAY | AS_50FE503_READ]
     defaults = dict.fromkeys(("val_domains", "mean", "std", *later)) | {"freeze_backbone": False}
     defaults |= {"adapter": "adapter", "objective": "classification", "ranks": 1}
     # A frozen backbone's features may differ in their last bits, from one machine or release to the next.
@@ -325,7 +341,8 @@ def plan_fingerprint(task: Task, labels_only: bool) -> Values:
 def as_keyed(chosen: Values) -> Values:
     """A run's settings as they enter a trial's key. One that is newer than 50fe503 changes no key while it is unset."""
     kept = {name: value for name, value in chosen.items() if value is not None or name not in AFTER_50FE503}
-    return {name: value for name, value in kept.items() if name not in AS_TODAY}  # `given_as_keyed` has these.
+    in_the_plan = AS_TODAY | AS_50FE503_READ  # A search is held to these as they were given.
+    return {name: value for name, value in kept.items() if name not in in_the_plan}
 
 
 def trial_key(given: dict[str, Values], resolved: dict[str, Values], *more: Any) -> str:

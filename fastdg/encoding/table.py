@@ -4,6 +4,7 @@ import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from fastdg.encoding.vector import VectorEncoder
 from fastdg.encoding.words import WordsEncoder, words_of
 from fastdg.models.small import WIDE
 from fastdg.reading.cells import Cells, Column, word_in
+from fastdg.reading.column_files import holds_columns
 from fastdg.reading.new_inputs import NewInputs, read_columns
 from fastdg.reading.table import Table, key_of
 from fastdg.reading.task import Task
@@ -45,7 +47,7 @@ class TableEncoder(Encoder):
 
     columns: list[ColumnEncoder]
     gaps: list[str] = field(default_factory=list)  # the user's own marks
-    class_numbers: bool = False  # as the setting was in training
+    class_numbers: bool | None = False  # as the setting was in training; None takes the names only from shards
 
     def __post_init__(self) -> None:
         self.shape = [sum(column.shape[0] for column in self.columns)]
@@ -79,7 +81,9 @@ class TableEncoder(Encoder):
         return [*dict.fromkeys(header for column in self.columns for header in column.headers())]
 
     def read(self, inputs: Any, context: Context) -> NewInputs:
-        request = replace(context.request, class_numbers=self.class_numbers)
+        if (as_numbers := self.class_numbers) is None:
+            as_numbers = not (isinstance(inputs, str | Path) and holds_columns(Path(inputs).expanduser()))
+        request = replace(context.request, class_numbers=as_numbers)
         later = read_columns(inputs, self.headers(), request, context.notes)
         if not any(self.gaps):
             return later

@@ -62,7 +62,7 @@ def stored_config(folder: Path) -> Config:
     """Of the run in a folder. It is empty where there is none."""
     require_free(folder, "run", to_write=False)
     if (folder / CONFIG).is_file() and (folder / METRICS).exists():
-        return read_config(folder / CONFIG, begun=True)
+        return migrations.whole_config(read_config(folder / CONFIG, begun=True))
     results, saved = read_json(folder / RESULTS) or {}, read_checkpoint(folder) or {}
     return migrations.config_of_run(results.get("config", {}) | saved.get("identity", {}))
 

@@ -51,7 +51,7 @@ from fastdg.train.trainer import Callback
 
 # The other settings of the data only say where it is and which samples to take, and its digests show what came of them.
 ENCODING_SETTINGS = ["image_size", "decimal", "day_first", "categorical_columns", "missing_values", "text_encoder"]
-ENCODING_SETTINGS += ["tables", "full_decode", "plain_preprocessing"]
+ENCODING_SETTINGS += ["tables", "full_decode", "plain_preprocessing", "clip_numbers", "crop_long_images"]
 
 
 @dataclass

@@ -206,7 +206,7 @@ def test_python_warns_of_a_dropped_column(rng, interface):
 def test_an_older_run_keeps_its_columns_and_splits(rng):
     frame, who = visits(rng)
     as_read(frame.assign(record_no=who))
-    run("train --data t.csv --learner linear --find-ids header --out run")
+    run("train --data t.csv --learner linear --find-ids header --clip-numbers --crop-long-images --out run")
     config = Path("run/config.yaml")
     lines = [line for line in config.read_text().splitlines()[1:] if "find_ids" not in line and "id_col" not in line]
     config.write_text("\n".join(["format_version: 2", *lines]))

@@ -17,6 +17,8 @@ import fastdg
 from fastdg import migrations
 from fastdg._shared._errors import InputError
 from fastdg.data.cache import Cache
+from fastdg.encoding.encoder import state_of
+from fastdg.encoding.kinds import restored
 from fastdg.reading import column_files, sharded_table, vectors
 from fastdg.reading.shards import once_each
 from fastdg.reading.sources import read
@@ -203,6 +205,26 @@ def test_an_older_run_keeps_the_numbers_of_its_class_labels():
     assert "60 with a label" in run("adapt run new.parquet --out adapted").out
     older = {"format_version": 2, "preprocessing": {"kind": "table", "columns": []}}
     assert migrations.model(older, {})[0]["preprocessing"]["class_numbers"]
+
+
+@pytest.mark.parametrize(("source", "as_it_read"), [("t.parquet", "--class-numbers"), ("shards", "")])
+def test_a_run_from_before_three_settings_goes_on_as_it_read(source, as_it_read):
+    table = with_class_labels().append_column("fee", pa.array([f"{'$£'[row % 2]}{row % 37}.5" for row in range(240)]))
+    parquet.write_table(table, "t.parquet"), write_shards(table)
+    flags = f"--schedule constant --mix-currencies --crop-long-images {as_it_read}"
+    run(f"train --data {source} {QUICKLY} {flags} --out run")
+    config = Path("run/config.yaml")
+    config.write_text(re.sub(r".*(class_numbers|mix_currencies|crop_long_images).*\n", "", config.read_text()))
+    run("train --resume --epochs 2 --out run")
+    assert stored("run/results.json")["config"]["crop_long_images"]
+
+    predictor = fastdg.Predictor.load("run")
+    expected, state = predictor.predict(source, probabilities=True), state_of(predictor.encoder)
+    del state["class_numbers"]
+    predictor.encoder = restored(
+        migrations.model({"format_version": 3, "preprocessing": state}, {})[0]["preprocessing"]
+    )
+    assert predictor.predict(source, probabilities=True).equals(expected)
 
 
 def test_reading_takes_some_100_bytes_a_sample(monkeypatch):
