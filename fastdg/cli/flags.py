@@ -129,7 +129,8 @@ def _value(option: Option, text: str) -> Any:
     """A number or null, where the setting takes one. Text stays as it was typed, even if it is "null" or "007"."""
     if {int, float} & {*option.types}:
         with suppress(ValueError):
-            return json.loads(text)
+            if type(value := json.loads(text)) in option.types or str not in option.types:
+                return value
     return None if text == "null" and option.takes_none and str not in option.types else text
 
 

@@ -106,6 +106,22 @@ def test_released_spellings_keep_their_values(arrays):
     assert run("train --config run/config.yaml --out again") == 0 and config("again") == config()
 
 
+def test_a_setting_that_may_be_text_keeps_what_is_not_its_number(arrays):
+    np.savez("d.npz", **arrays)
+    Path("own.py").write_text("import fastdg\nclass Own(fastdg.Method):\n    at: int | str = 0\n")
+    for typed, expected in (("1.5", "1.5"), ("null", "null"), ("2", 2)):
+        assert run(f"{QUICK}-{typed} --method own.py:Own --at {typed}") == 0
+        assert config(f"run-{typed}")["at"] == expected
+
+
+@pytest.mark.parametrize("setting", ["clip_numbers", "crop_long_images"])
+def test_a_run_is_not_resumed_on_inputs_that_are_encoded_otherwise(arrays, capsys, setting):
+    np.savez("d.npz", **arrays)
+    assert run(f"{QUICK} --method erm") == 0
+    assert run(f"train --resume --out run --{setting.replace('_', '-')}") == 2
+    assert f"{setting} (False there, True here)" in capsys.readouterr().err
+
+
 def test_each_method_has_its_own_settings(capsys):
     with pytest.raises(SystemExit, match="0"):
         run("train --method m.py:Odd --help")
