@@ -71,7 +71,7 @@ class Classifier(nn.Module):
         self.register_buffer("label_scaling", torch.stack([mean, deviation]).to(like.device, dtype))
 
     def output_scaling(self) -> Tensor:
-        """On the CPU and in float64: the mean and the deviation that turn the head's outputs into the model's."""
+        # On the CPU and in float64: the mean and the deviation that turn the head's outputs into the model's.
         unscaled = torch.tensor([[0.0], [1.0]]).expand(2, len(self.classes or ()))
         return getattr(self, "label_scaling", unscaled).cpu().double()
 

@@ -175,15 +175,15 @@ class Method:
         return []
 
     def later_settings(self) -> tuple[str, ...] | None:
-        """Where runs may share the earlier stages, which leave only `state`: the settings that those never read."""
+        # Where runs may share the earlier stages, which leave only `state`: the settings that those never read.
         return None
 
     def setting_digests(self) -> dict[str, str]:
-        """By name, of the contents of each setting that is a file or an array. They are part of "the same run"."""
+        # By name, of the contents of each setting that is a file or an array. They are part of "the same run".
         return {}
 
     def output_files(self) -> dict[str, Callable[..., None]]:
-        """Further files for the run's folder, each with a function that writes it to a stream. Every rank calls it."""
+        # Further files for the run's folder, each with a function that writes it to a stream. Every rank calls it.
         return {}
 
     def balances_classes(self) -> bool:
