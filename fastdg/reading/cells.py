@@ -102,6 +102,8 @@ class Column:
         if self.cells.dtype.kind == "i" and np.abs(self.cells).max(initial=0) >= 2**53:  # NaN would round such codes.
             return Column(self.header, np.array(self.texts(), object)).without(gaps, mark)
         found = np.isin(self.read(mark).numbers, [number_in(gap, ".") for gap in gaps])
+        if self.cells.dtype.kind == "f" and not found.any():  # It may be on disk, and then stays there.
+            return self
         if not self.is_numeric:
             found |= each_distinct(set(gaps).__contains__, self.cells, bool)
         return Column(self.header, np.where(found, np.nan if self.is_numeric else "", self.cells), self.typed)

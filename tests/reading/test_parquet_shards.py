@@ -153,6 +153,8 @@ def test_columns_of_numbers_on_disk_give_the_model_that_they_give_in_memory(all_
     for place, source in enumerate(["t.parquet", "shards"]):
         answers, digests, cells = outcome(source, f"large{place}")
         assert answers.equals(small[0]) and digests == small[1] and isinstance(cells, np.memmap)
+    marked = read(Request(source="shards", missing_values=["3"])).train.x
+    assert isinstance(marked["f3"].cells, np.memmap) and np.isnan(marked["visits"].cells[3])
 
 
 def test_no_step_holds_all_the_columns_of_numbers(monkeypatch):
